@@ -1,0 +1,163 @@
+"""Observations as a stream of chunks, wherever they are kept."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.errors import InputError
+
+# Values per chunk when a source is read for its own sake: 4 MB in float32.
+CHUNK_VALUES = 1 << 20
+
+
+def as_tensor(values: Any, name: str = "the observations") -> Tensor:
+    """Any numeric array as a tensor of float32, float64 or their complex forms.
+
+    Half precision and integers of up to 16 bits become float32, wider integers float64, so no
+    value changes. Memory is shared where it can be: do not write to the result.
+    """
+    if isinstance(values, Tensor):
+        values = values.detach()
+        if values.is_floating_point() or values.is_complex():
+            return values.to(torch.promote_types(values.dtype, torch.float32))
+        return values.to(torch.float32 if values.element_size() <= 2 else torch.float64)
+    try:
+        array = np.ma.filled(values * 1.0, np.nan) if np.ma.isMA(values) else np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{name} must hold numbers, not values of type {array.dtype}.")
+    dtype = np.result_type(array.dtype.newbyteorder("="), np.float32)
+    if dtype not in (np.float32, np.complex64):
+        dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+    return torch.from_numpy(np.require(array, dtype, ["C", "W", "A", "E"]))
+
+
+class Source(ABC):
+    """A data set of ``shape[0]`` rows that can be read any number of times."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return self.chunks(max(1, CHUNK_VALUES // max(1, int(np.prod(self.shape[1:])))))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, shape={self.shape})"
+
+    @abstractmethod
+    def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
+        """The rows in order, at most ``size`` at a time, as `as_tensor` returns them.
+
+        With ``parts`` above one, only share number ``part``; together the shares hold each row once.
+        """
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        """The rows with these ascending numbers."""
+        found, start = [], 0
+        for chunk in self:
+            low, high = np.searchsorted(indices, [start, start + len(chunk)])
+            found.append(chunk[indices[low:high] - start])
+            start += len(chunk)
+        return torch.cat(found)
+
+    def sample(self, count: int, seed: int) -> Tensor:
+        """At most ``count`` distinct random rows, in random order."""
+        indices = np.random.default_rng(seed).choice(len(self), min(count, len(self)), False)
+        order = np.argsort(indices)
+        return self.take(indices[order])[np.argsort(order)]
+
+    def tensor(self) -> Tensor:
+        """All rows in memory."""
+        return torch.cat(list(self))
+
+
+def share(count: int, part: int, parts: int) -> range:
+    """The ``part``-th of ``parts`` nearly equal runs of ``range(count)``."""
+    return range(count * part // parts, count * (part + 1) // parts)
+
+
+class ArraySource(Source):
+    """Anything with a ``shape`` whose first axis can be sliced: tensors, memory maps, HDF5."""
+
+    def __init__(self, array: Any, name: str = "the observations") -> None:
+        self.array, self.name, self.shape = array, name, tuple(array.shape)
+
+    def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
+        rows = share(len(self), part, parts)
+        for start in rows[::size]:
+            yield as_tensor(self.array[start : min(start + size, rows.stop)], self.name)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        if isinstance(self.array, Tensor | np.ndarray):
+            return as_tensor(self.array[indices], self.name)
+        return super().take(indices)
+
+
+class BatchSource(Source):
+    """A re-iterable of batches, such as a ``DataLoader``; of a tuple, the first item is used."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        if isinstance(batches, Iterator):
+            raise InputError(
+                "The observations are read several times, but an iterator or generator can be "
+                "read only once. Pass a list, a DataLoader or another re-iterable of batches."
+            )
+        self.batches, self.name = batches, "the batches"
+        shapes = [tuple(batch.shape) for batch in self._read()]
+        rows = {shape[1:] for shape in shapes}
+        if len(rows) != 1 or () in rows:
+            raise InputError(
+                "Expected batches of rows that all have one shape, got "
+                + (f"rows of shapes {sorted(rows)}." if rows else "no batches.")
+            )
+        self.shape = (sum(shape[0] for shape in shapes), *rows.pop())
+
+    def _read(self) -> Iterator[Tensor]:
+        for batch in self.batches:
+            labelled = isinstance(batch, tuple | list) and batch and np.ndim(batch[0]) > 1
+            yield as_tensor(batch[0] if labelled else batch, self.name)
+
+    def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
+        waiting: list[Tensor] = []
+        count = 0
+        for number, batch in enumerate(self._read()):
+            if number % parts == part:
+                waiting.append(batch)
+                count += len(batch)
+            if count >= size:
+                yield from torch.cat(waiting).split(size)
+                waiting, count = [], 0
+        if count:
+            yield torch.cat(waiting)
+
+
+def as_source(observations: Any) -> Source:
+    """Wrap a tensor, an array, nested lists or a re-iterable of batches; pass a `Source` through."""
+    if isinstance(observations, Source):
+        return observations
+    if isinstance(observations, str) or hasattr(observations, "__fspath__"):
+        raise InputError(f"Expected observations, got a path. Pass mra.read({observations!r}).")
+    if hasattr(observations, "to_numpy"):
+        observations = observations.to_numpy()
+    if hasattr(observations, "shape"):
+        return ArraySource(observations)
+    if isinstance(observations, Sequence) and (not observations or _is_row(observations[0])):
+        return ArraySource(as_tensor(observations))
+    if isinstance(observations, Iterable):
+        return BatchSource(observations)
+    raise InputError(f"Expected an array of observations, got {type(observations).__name__}.")
+
+
+def _is_row(item: Any) -> bool:
+    """Whether the first item of a list is a row or a number, and so not a batch."""
+    if isinstance(item, tuple | list) and item:
+        return np.ndim(item[0]) == 0
+    return np.ndim(item) < 2
