@@ -42,6 +42,12 @@ class Source(ABC):
 
     name: str
     shape: tuple[int, ...]
+    dtype: torch.dtype  # of the chunks
+    device: torch.device = torch.device("cpu")
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -89,6 +95,10 @@ class ArraySource(Source):
 
     def __init__(self, array: Any, name: str = "the observations") -> None:
         self.array, self.name, self.shape = array, name, tuple(array.shape)
+        if not self.shape:
+            raise InputError(f"{name} must be an array of rows, got a single number.")
+        first = as_tensor(array[:1], name)
+        self.dtype, self.device = first.dtype, first.device
 
     def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
         rows = share(len(self), part, parts)
@@ -111,7 +121,10 @@ class BatchSource(Source):
                 "read only once. Pass a list, a DataLoader or another re-iterable of batches."
             )
         self.batches, self.name = batches, "the batches"
-        shapes = [tuple(batch.shape) for batch in self._read()]
+        shapes = []
+        for batch in self._read():
+            shapes.append(tuple(batch.shape))
+            self.dtype, self.device = batch.dtype, batch.device
         rows = {shape[1:] for shape in shapes}
         if len(rows) != 1 or () in rows:
             raise InputError(

@@ -1,0 +1,1 @@
+"""Shift invariants: which there are, their products, their sums, and the removal of noise."""

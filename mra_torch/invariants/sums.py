@@ -1,0 +1,146 @@
+"""Summing the invariants of many rows, fast.
+
+Each entry is split into a head and a tail. All heads with one total frequency pair with the same
+tails, so their sums over the rows are one matrix product. The compiled path fuses `products` with
+the sum instead.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.devices import chunk_rows
+from mra_torch.invariants.products import Planes, products, unfold
+from mra_torch.invariants.tables import Table
+
+# Rows summed in float32 before the total moves to float64; rounding stays near 1e-6.
+MAX_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Products of coefficients, as slices where the indices run in steps of one."""
+
+    index: Tensor
+    slices: tuple[tuple[bool, slice], ...]  # (from the conjugate spectrum, where); may be empty
+
+    def __call__(self, spectrum: Tensor, conjugate: Tensor) -> Tensor:
+        if not self.slices:
+            return products(spectrum, self.index)
+        first, *others = ((conjugate if flip else spectrum)[run] for flip, run in self.slices)
+        for other in others:
+            first = first * other
+        return first
+
+
+def _factors(table: Table, index: np.ndarray, device: torch.device) -> Factors:
+    slices = []
+    for column in index.T:
+        for flip, values in ((False, column), (True, table.negated[column])):
+            if (np.diff(values) == 1).all():
+                slices.append((flip, slice(int(values[0]), int(values[-1]) + 1)))
+                break
+    whole = len(slices) == index.shape[1]
+    return Factors(torch.as_tensor(index, device=device), tuple(slices) if whole else ())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to sum one table on one device."""
+
+    low: list[Factors]  # orders 1 and 2, summed directly
+    blocks: list[tuple[Factors, Factors]]  # heads and tails
+    position: Tensor  # of each entry among the results of both, end to end
+    width: int  # the most products held at once
+
+
+def _distinct(tuples: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    keys = np.ravel_multi_index(tuple(tuples.T), (size,) * tuples.shape[1])
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return tuples[first], inverse
+
+
+@lru_cache(maxsize=8)
+def _plan(table: Table, device: torch.device) -> Plan:
+    low = [_factors(table, index, device) for index in table.by_order[1:3]]
+    done = sum(len(factors.index) for factors in low)
+    blocks, positions = [], [np.arange(done)]
+    for order, index in list(enumerate(table.by_order))[3:]:
+        total = (index[:, : order // 2] // table.channels).sum(1) % table.d
+        position = np.empty(len(index), dtype=np.int64)
+        ranked = np.argsort(total, kind="stable")
+        for members in np.split(ranked, np.flatnonzero(np.diff(total[ranked])) + 1):
+            heads, row = _distinct(index[members, : order // 2], table.size)
+            tails, column = _distinct(index[members, order // 2 :], table.size)
+            blocks.append((_factors(table, heads, device), _factors(table, tails, device)))
+            position[members] = done + column * len(heads) + row
+            done += len(heads) * len(tails)
+        positions.append(position)
+    width = max(len(factors.index) for factors in low + [tails for _, tails in blocks])
+    return Plan(low, blocks, torch.as_tensor(np.concatenate(positions), device=device), width)
+
+
+def _sum_by_blocks(planes: Planes, table: Table) -> Tensor:
+    plan, spectrum = _plan(table, planes.real.device), planes.complex()
+    both = spectrum, spectrum.conj_physical()
+    sums = [factors(*both).sum(1) for factors in plan.low]
+    sums += [(tails(*both) @ heads(*both).T).flatten() for heads, tails in plan.blocks]
+    return torch.cat(sums)[plan.position]
+
+
+def _sum_products(real: Tensor, imag: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    values = products(Planes(real, imag), index)
+    return values.real.sum(1), values.imag.sum(1)
+
+
+@cache
+def _fused(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """The compiled kernel, or ``None`` on a machine that cannot build it."""
+    try:
+        kernel = torch.compile(_sum_products, dynamic=False)
+        real = torch.zeros(7, 64, dtype=torch.float32, device=device)
+        kernel(real, real.clone(), torch.zeros(5, 3, dtype=torch.int64, device=device))
+    except RuntimeError as error:
+        reason = str(error).strip().splitlines()[0]
+        warnings.warn(f"Summing without torch.compile, which failed: {reason}", stacklevel=1)
+        return None
+    return kernel
+
+
+@lru_cache(maxsize=8)
+def device_index(table: Table, device: torch.device) -> Tensor:
+    """``table.index`` on a device."""
+    return torch.as_tensor(table.index, device=device)
+
+
+def rows_per_chunk(table: Table, device: torch.device) -> int:
+    """How many rows `sum_invariants` takes at a time."""
+    rows = chunk_rows(max(2 * table.size, _plan(table, device).width), device)
+    return rows if device.type == "cuda" else min(max(rows, 512), MAX_CHUNK) // 64 * 64 + 16
+
+
+def sum_invariants(coefficients: Tensor, table: Table, compile: bool = False) -> Tensor:
+    """Every invariant of ``table``, summed over the rows of ``coefficients (n, C, d // 2 + 1)``.
+
+    Returns complex128 of shape ``(entries,)``. The first entry, of order 0, counts the rows.
+    """
+    device = coefficients.device
+    kernel = _fused(device) if compile else None
+    total = torch.zeros(len(table.index), dtype=torch.complex128, device=device)
+    total[0] = len(coefficients)
+    for chunk in coefficients.detach().split(rows_per_chunk(table, device)):
+        planes = unfold(chunk, table.d)
+        if kernel is None:
+            total[1:] += _sum_by_blocks(planes, table)
+        else:
+            index = device_index(table, device)[1:]
+            for tensor, axes in ((planes.real, (0, 1)), (planes.imag, (0, 1)), (index, (0,))):
+                for axis in axes:  # One kernel then serves every d and n.
+                    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+            total[1:] += torch.complex(*kernel(planes.real, planes.imag, index))
+    return total
