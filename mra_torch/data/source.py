@@ -66,19 +66,20 @@ class Source(ABC):
         """
 
     def take(self, indices: np.ndarray) -> Tensor:
-        """The rows with these ascending numbers."""
-        found, start = [], 0
+        """The rows with these numbers."""
+        order = np.argsort(indices)
+        ascending, start = indices[order], 0
+        found = torch.empty((len(indices), *self.shape[1:]), dtype=self.dtype, device=self.device)
         for chunk in self:
-            low, high = np.searchsorted(indices, [start, start + len(chunk)])
-            found.append(chunk[indices[low:high] - start])
+            low, high = np.searchsorted(ascending, [start, start + len(chunk)])
+            found[order[low:high]] = chunk[ascending[low:high] - start]
             start += len(chunk)
-        return torch.cat(found)
+        return found
 
     def sample(self, count: int, seed: int) -> Tensor:
         """At most ``count`` distinct random rows, in random order."""
-        indices = np.random.default_rng(seed).choice(len(self), min(count, len(self)), False)
-        order = np.argsort(indices)
-        return self.take(indices[order])[np.argsort(order)]
+        random = np.random.default_rng(seed % 2**64)
+        return self.take(random.choice(len(self), min(count, len(self)), replace=False))
 
     def tensor(self) -> Tensor:
         """All rows in memory."""

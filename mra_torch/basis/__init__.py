@@ -1,0 +1,1 @@
+"""Maps between observations and the Fourier coefficients that the model is about."""

@@ -1,0 +1,50 @@
+"""What every basis offers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Why a row is set aside, in the order of the codes 1, 2, 3. Code 0 is a usable row.
+FAULTS = ("not_finite", "dead", "junk")
+
+# The log likelihood of each row of coefficients.
+Score = Callable[[Tensor], Tensor]
+
+
+class Reading(NamedTuple):
+    """A chunk of observations in a basis."""
+
+    coefficients: Tensor  # (n, C, F)
+    faults: Tensor  # (n,): a code for each row
+    offsets: Tensor | None = None  # (n, 2): where in its box each image's particle lies
+
+
+@dataclass(frozen=True)
+class Basis(ABC):
+    """Plain arrays and numbers, so that a result can be saved with its basis."""
+
+    shape: tuple[int, ...]  # of one observation
+    junk_energy: float  # rows with more than this are junk
+
+    @abstractmethod
+    def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
+        """The coefficients of observations. ``score`` lets a basis choose among several readings."""
+
+    def faults(self, energy: Tensor, rounding: Tensor | float) -> Tensor:
+        """The code of each row, from its energy about its own mean."""
+        codes = torch.where(energy > self.junk_energy, 3, 2 * (energy <= rounding))
+        return torch.where(energy < math.inf, codes, 1)
+
+
+# Noise levels that vary fivefold stay below this multiple of the 90th percentile of the rows'
+# energy, and so does any class that holds a tenth of the rows.
+JUNK_FACTOR = 25
+
+
+def junk_threshold(energy: Tensor) -> Tensor:
+    return JUNK_FACTOR * energy.quantile(0.9, interpolation="lower")

@@ -1,0 +1,95 @@
+"""Rows of samples, centred and scaled, as Fourier coefficients."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fft import irfft, rfft
+
+from mra_torch.basis.base import Basis, Reading, Score, junk_threshold
+from mra_torch.errors import InputError
+
+# Enough rows to settle the units; the model fits whatever mean and scale are left.
+CALIBRATION_ROWS = 2048
+
+
+def as_channels(rows: Tensor) -> Tensor:
+    """``(n, d)`` or ``(n, C, d)`` as real ``(n, C, d)``; imaginary parts follow the real ones."""
+    rows = rows[:, None] if rows.ndim == 2 else rows
+    return torch.cat([rows.real, rows.imag], 1) if rows.is_complex() else rows
+
+
+@dataclass(frozen=True)
+class SampleBasis(Basis):
+    """``rfft((row − offset) / scale, norm="ortho")``, channel by channel."""
+
+    is_complex: bool
+    offset: Tensor  # (C,)
+    scale: Tensor  # (C,)
+
+    @property
+    def d(self) -> int:
+        return self.shape[-1]
+
+    @classmethod
+    def fit(cls, sample: Tensor, name: str, keep_junk: bool) -> "SampleBasis":
+        """The basis in which the usable rows of a random ``sample`` have unit variance."""
+        found = []
+        for part in sample.split(CALIBRATION_ROWS):
+            rows = as_channels(part).double()
+            spread = (rows.amax(2) - rows.amin(2)).sum(1)
+            found.append(rows[(spread > 0) & (spread < math.inf)])
+            if sum(map(len, found)) > CALIBRATION_ROWS // 2:
+                break
+        rows = torch.cat(found)
+        if not len(rows):
+            raise InputError(f"Every row of {name} is constant or holds NaN or Inf.")
+        means, size = rows.mean(2), (rows.amax(2) - rows.amin(2)).median(0).values
+        size = torch.where(size > 0, size, size.max().clamp_min(rows.abs().max() * 1e-16))
+        energy = ((rows - means[..., None]) / size[:, None]).square().sum(2)
+        usable = energy.sum(1) <= (math.inf if keep_junk else junk_threshold(energy.sum(1)))
+        variance = energy[usable].mean(0) / rows.shape[2]
+        variance = torch.where(variance > 0, variance, 1)
+        limit = math.inf if keep_junk else float(junk_threshold((energy / variance).sum(1)))
+        shape, scale = tuple(sample.shape[1:]), size * variance.sqrt()
+        # Rounded as the rows are, so that subtracting it and adding it back cancel.
+        offset = means[usable].mean(0).to(sample.dtype.to_real()).double()
+        return cls(shape, limit, sample.is_complex(), offset, scale)
+
+    def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
+        rows = as_channels(chunk)
+        if rows.dtype != torch.float64 and self.is_coarse:
+            rows = rows.double()
+        rows = rows - self.offset[:, None].to(rows)
+        coefficients = rfft(rows.mul_((1 / self.scale[:, None] / self.d**0.5).to(rows)))
+        parts = torch.view_as_real(coefficients)
+        energy = 2 * torch.linalg.vector_norm(parts[:, :, 1:].flatten(2), dim=2).square().sum(1)
+        # An FFT leaks a few units in the last place of a constant into the other frequencies.
+        rounding = (parts[:, :, 0, 0] * (8 * torch.finfo(rows.dtype).eps)).square().sum(1)
+        return Reading(coefficients, self.faults(energy, rounding))
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether float32 would lose the offset's last digits, or overflow on the scale."""
+        return bool(((self.offset.float() != self.offset) | (self.scale.log10().abs() > 30)).any())
+
+    def samples(self, coefficients: Tensor) -> Tensor:
+        """Signals ``(K, C, F)`` in the shape and units of the observations."""
+        values = irfft(coefficients, n=self.d, norm="ortho") * self.scale[:, None]
+        values = values + self.offset[:, None]
+        if self.is_complex:
+            values = torch.complex(*values.chunk(2, 1))
+        return values.reshape(len(values), *self.shape)
+
+    def deviations(self, variance: Tensor) -> Tensor:
+        """The variance of each sample ``(K, C, d)`` as a deviation in the observations' units."""
+        deviation = variance.sqrt() * self.scale[:, None]
+        if self.is_complex:
+            deviation = torch.hypot(*deviation.chunk(2, 1))
+        return deviation.reshape(len(deviation), *self.shape)
+
+    def coefficients(self, signals: Tensor) -> Tensor:
+        """The inverse of `samples`."""
+        values = as_channels(signals).to(self.offset) - self.offset[:, None]
+        return rfft(values / self.scale[:, None], norm="ortho")

@@ -1,0 +1,1 @@
+"""Fitting the model: to its moments, and by likelihood."""

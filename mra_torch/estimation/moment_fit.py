@@ -1,0 +1,249 @@
+"""The moment fit: from the invariants of the data to a model."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mra_torch.devices import generator, normal
+from mra_torch.estimation.levenberg import Descent, descend
+from mra_torch.estimation.model import NOISE_FLOOR, Model, Report, power, silent
+from mra_torch.estimation.moment_problem import MomentProblem, indices
+from mra_torch.estimation.survey import noise_only
+from mra_torch.invariants.corrections import add_constant
+from mra_torch.invariants.products import products
+from mra_torch.invariants.sums import sum_invariants
+from mra_torch.invariants.tables import Table, table
+
+NOISE_KNOTS = 8  # coloured noise is piecewise linear in frequency; moments cannot tell more
+EQUAL_STEPS = 25
+# A prior on the logits: where the weights are barely determined, none runs off to zero.
+LOGIT_PRECISION = 2.0
+
+
+def moment_sums(blocks: Iterable[Tensor], null: Model, order: int, compile: bool = False) -> Tensor:
+    """The invariants of rows shaped like ``null``'s, summed; higher frequencies are dropped."""
+    entries = table(null.d, len(null.noise), order)
+    total = null.signals.new_zeros(len(entries.index))
+    # Unit variance keeps the fifth power of a large baseline within float32.
+    means = null.noise[:, 0].clamp_min(1).sqrt()
+    large = bool((means > 100).any())
+    for block in blocks:
+        block = block[..., : null.d // 2 + 1]
+        total += sum_invariants(block.to(torch.complex128) if large else block, entries, compile)
+    return total
+
+
+@dataclass(frozen=True)
+class MeanInvariants:
+    """The mean of every invariant of ``count`` rows."""
+
+    table: Table
+    values: Tensor
+    count: float
+
+    def up_to(self, order: int) -> "MeanInvariants":
+        lower = table(self.table.d, self.table.channels, order)
+        return MeanInvariants(lower, self.values[: len(lower.index)], self.count)
+
+    @cached_property
+    def means(self) -> Tensor:
+        """``(C,)``: the mean coefficient at frequency 0."""
+        return self.values[self.table.span(1)].real
+
+    @cached_property
+    def centred(self) -> Tensor:
+        return add_constant(self.values, self.table, -self.means / self.table.d**0.5)
+
+    @cached_property
+    def power(self) -> Tensor:
+        """``(D,)``: the variance of each coefficient."""
+        own = torch.arange(self.table.size, device="cpu").numpy()
+        position = self.table.locate(self.table.negated[own, None].repeat(2, 1) * [0, 1] + own[:, None] * [1, 0])[0]
+        return self.centred[torch.as_tensor(position, device=self.values.device)].real
+
+    def half(self, full: Tensor) -> Tensor:
+        """``(..., D)`` as ``(..., C, F)``."""
+        return full.unflatten(-1, (self.table.d, -1))[..., : self.table.d // 2 + 1, :].mT
+
+    def full(self, half: Tensor) -> Tensor:
+        """The inverse of `half`."""
+        mirror = half[..., 1 : (self.table.d + 1) // 2].flip(-1).conj()
+        return torch.cat([half, mirror], -1).mT.flatten(-2)
+
+    @cached_property
+    def null(self) -> Model:
+        return noise_only(self.table.d, self.half(self.power), self.means)
+
+
+@dataclass(frozen=True)
+class MomentFit:
+    """One way of fitting ``num_classes`` classes to ``data``."""
+
+    data: MeanInvariants
+    num_classes: int
+    noise: Tensor | None = None  # (C,): the white noise's variance, if it is known
+    fractional: bool = False
+    coloured: bool = False
+    # Invariants with several factors at frequency 0 are the only ones that baselines would change.
+    trust_means: bool = False
+    prior: bool = True
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """``(D,)``: the floor keeps a frequency with no power from weighing without bound."""
+        data = self.data
+        floor = 0.01 * data.half(data.power)[:, 1:].mean(1).clamp_min(NOISE_FLOOR)
+        return (data.power.clamp_min(0) + floor.repeat(data.table.d)).sqrt()
+
+    @cached_property
+    def problem(self) -> MomentProblem:
+        data, entries = self.data, self.data.table
+        found = indices(entries, data.values.device)
+        one = self.scale.new_ones(1)
+        moments = data.centred / products(torch.cat([self.scale, one]), found.factors)
+        weights = found.weight * data.count * (self.trust_means | (found.means < 2))
+        survival = found.survival if self.fractional else torch.ones_like(found.survival)
+        used = data.full(data.null.degrees > 0) / self.scale**2
+        if self.noise is None or self.coloured:
+            known, basis = 0 * used, self._noise_basis() * used[:, None]
+        else:
+            known, basis = self.noise.repeat(entries.d) * used, used.new_zeros((len(used), 0))
+        return MomentProblem(entries, self.num_classes, moments, weights.sqrt(), survival, known, basis)
+
+    def _noise_basis(self) -> Tensor:
+        d, like = self.data.table.d, self.scale
+        frequency = torch.arange(d, dtype=like.dtype, device=like.device)
+        knots = min(NOISE_KNOTS, max(d // 6, 2)) if self.coloured else 1
+        # Spectra vary fastest at low frequencies, so the knots crowd there.
+        place = ((frequency.minimum(d - frequency) - 1).clamp_min(0) / max(d // 2 - 1, 1)).sqrt()
+        hats = 1 - (place[:, None] * (knots - 1) - torch.arange(knots, device=like.device)).abs()
+        channels = torch.eye(self.data.table.channels, dtype=like.dtype, device=like.device)
+        return torch.kron(hats.clamp_min(0), channels)
+
+    @cached_property
+    def guess(self) -> tuple[Tensor, Tensor]:
+        """The signals' power ``(D,)`` after whitening, and noise coordinates that leave that much."""
+        problem, data = self.problem, self.data
+        total = data.power / self.scale**2
+        basis = problem.noise_basis
+        # The bispectrum's size, less its sampling error, tells the signal's share of the power.
+        third = problem.moments[data.table.span(3)]
+        share = float(self.num_classes * (power(third).mean() - 1 / data.count).clamp_min(0)) ** (1 / 3)
+        ratios = torch.where(basis > 0.5 * basis.amax(0) * (self.coloured), total[:, None] / basis.sum(1, True), math.inf)
+        noise = ratios[data.table.channels :].amin(0).nan_to_num(posinf=0) * (1 - min(share, 1) / 3)
+        excess = (total - problem.noise - basis @ noise).clamp_min(0)
+        excess[: data.table.channels] = excess[: data.table.channels].minimum(excess.mean())
+        return excess + (total > 1e-3) / math.sqrt(data.count + 100), noise
+
+    @cached_property
+    def ridge(self) -> Tensor:
+        variance = self.guess[0] * self.scale**2
+        typical = variance[self.data.table.channels :].mean()
+        signals = (self.scale**2 / (variance + typical) * 2).repeat(self.num_classes)
+        signals = torch.where(self.data.full(self.data.null.degrees > 0).repeat(self.num_classes), signals, 1e6)
+        logits = signals.new_full((self.num_classes,), LOGIT_PRECISION)
+        ridge = torch.cat([signals, logits, signals.new_zeros(self.problem.sizes[2])])
+        return ridge if self.prior else 1e-6 * ridge
+
+    def random_starts(self, count: int, *key: int) -> Tensor:
+        excess, noise = self.guess
+        shape = (count, self.num_classes, len(excess))
+        signals = (normal(shape, generator(*key), excess.device) * excess.sqrt()).flatten(1)
+        return torch.cat([signals, signals.new_zeros(shape[:2]), noise.expand(count, -1)], 1)
+
+    def start_at(self, model: Model) -> Tensor:
+        """``model`` as one row of unknowns."""
+        data, basis = self.data, self.problem.noise_basis
+        signals = model.signals.clone()
+        signals[:, :, 0] -= data.means
+        share = (basis.sum(1) > 0) * (torch.arange(len(basis), device=basis.device) >= data.table.channels)
+        weights = basis * (self.scale**2 * share)[:, None]
+        noise = data.full(model.noise) @ weights / weights.sum(0).clamp_min(1e-30)
+        return self.problem.pack(data.full(signals)[None] / self.scale, model.weights[None], noise[None])
+
+    def model(self, unknowns: Tensor) -> Model:
+        """The model for one row of unknowns."""
+        data = self.data
+        spectra, weights, noise = (x[0] for x in self.problem.unpack(unknowns[None]))
+        signals, noise = data.half(spectra * self.scale).clone(), data.half(noise * self.scale**2).clone()
+        if not self.trust_means:
+            noise[:, 0] = data.null.noise[:, 0] - weights @ power(signals[:, :, 0])
+        signals[:, :, 0] += data.means
+        model = data.null.but(
+            signals=signals,
+            weights=weights,
+            noise=noise.clamp_min(NOISE_FLOOR),
+            points=2 * data.table.d if self.fractional else None,
+            coloured=self.coloured,
+            known_noise=self.noise is not None and not self.coloured,
+        )
+        return model if self.trust_means else model.with_means(False)
+
+    def explains(self, cost: float) -> bool:
+        """Whether a fit with this cost leaves only sampling error."""
+        left = max(self.problem.degrees - sum(self.problem.sizes), 0)
+        return cost < 1.1 * left + 4 * math.sqrt(2 * left) + sum(self.problem.sizes) / 2 + 5
+
+    def polish(self, starts: Tensor, tolerance: float = 1e-4, free: Tensor | None = None) -> "Solution":
+        return self.best(descend(self.problem, starts, self.ridge, tolerance=tolerance, free=free))
+
+    def best(self, descent: Descent) -> "Solution":
+        best = descent.costs.nan_to_num(math.inf).argmin()
+        return Solution(self, descent.unknowns[best], float(descent.costs[best]), bool(descent.finished[best]))
+
+    def solve(self, seed: int, starts: Iterable[Model] = (), report: Report = silent, rounds: int = 12) -> "Solution":
+        """Descend from ``starts`` and from random ones, until the lowest minimum is met twice."""
+        problem = self.problem
+        batch = max(1, min(4, (1 << 22) // sum(problem.sizes) ** 2))
+        scale = 1e-9 * float(problem.root_weights.square().sum())
+        found: list[Descent] = []
+
+        def agreed(descent: Descent) -> bool:
+            costs = torch.cat([x.costs for x in (*found, descent)]).nan_to_num(math.inf)
+            done = torch.cat([x.finished for x in (*found, descent)])
+            lowest = costs.min()
+            close = done & (costs <= lowest * (1 + 2e-3) + scale * 1e-3)
+            return bool((close.sum() >= 2) | (close.any() & (lowest < scale * 1e-3)))
+
+        def watch(descent: Descent) -> None:
+            if report is not silent:
+                solution = min((self.best(x) for x in (*found, descent)), key=lambda x: x.cost)
+                report(solution.model, -solution.cost / 2 / self.data.count)
+
+        given = [self.start_at(model) for model in starts]
+        for number in range(rounds * 4 // max(batch, 2)):
+            unknowns = torch.cat([*given, self.random_starts(batch, seed, 2, number)])
+            options = {"equal_steps": EQUAL_STEPS, "enough": agreed, "watch": watch}
+            descent = descend(problem, unknowns, self.ridge, tolerance=2e-4, **options)
+            done, given = agreed(descent), []
+            found.append(descent)
+            if done:
+                break
+        return min((self.best(x) for x in found), key=lambda solution: solution.cost)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The lowest minimum found for a `MomentFit`."""
+
+    fit: MomentFit
+    unknowns: Tensor
+    cost: float
+    converged: bool
+
+    @cached_property
+    def model(self) -> Model:
+        return self.fit.model(self.unknowns)
+
+    @property
+    def explains(self) -> bool:
+        return self.fit.explains(self.cost)
+
+    def refitted(self, tolerance: float = 1e-4, **changes: object) -> "Solution":
+        """The minimum nearest to this one for a fit that differs by ``changes``."""
+        fit = replace(self.fit, **changes)  # type: ignore[arg-type]
+        return fit.polish(fit.start_at(self.model), tolerance)
