@@ -11,3 +11,7 @@ class InputError(MRAError, ValueError):
 
 class FitError(MRAError, RuntimeError):
     """A fit gave no usable answer."""
+
+
+class OutputError(MRAError, OSError):
+    """A file could not be written."""

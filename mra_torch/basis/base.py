@@ -29,11 +29,20 @@ class Basis(ABC):
     """Plain arrays and numbers, so that a result can be saved with its basis."""
 
     shape: tuple[int, ...]  # of one observation
+    is_complex: bool
     junk_energy: float  # rows with more than this are junk
 
     @abstractmethod
     def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
         """The coefficients of observations. ``score`` lets a basis choose among several readings."""
+
+    @abstractmethod
+    def flat(self, signals: Tensor) -> Tensor:
+        """What a class with nothing in it looks like beside ``signals``."""
+
+    def shift_values(self, shifts: Tensor) -> Tensor:
+        """The model's shifts as users are told them."""
+        return shifts
 
     def faults(self, energy: Tensor, rounding: Tensor | float) -> Tensor:
         """The code of each row, from its energy about its own mean."""

@@ -24,7 +24,6 @@ def as_channels(rows: Tensor) -> Tensor:
 class SampleBasis(Basis):
     """``rfft((row − offset) / scale, norm="ortho")``, channel by channel."""
 
-    is_complex: bool
     offset: Tensor  # (C,)
     scale: Tensor  # (C,)
 
@@ -55,7 +54,7 @@ class SampleBasis(Basis):
         shape, scale = tuple(sample.shape[1:]), size * variance.sqrt()
         # Rounded as the rows are, so that subtracting it and adding it back cancel.
         offset = means[usable].mean(0).to(sample.dtype.to_real()).double()
-        return cls(shape, limit, sample.is_complex(), offset, scale)
+        return cls(shape, sample.is_complex(), limit, offset, scale)
 
     def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
         rows = as_channels(chunk)
@@ -89,7 +88,5 @@ class SampleBasis(Basis):
             deviation = torch.hypot(*deviation.chunk(2, 1))
         return deviation.reshape(len(deviation), *self.shape)
 
-    def coefficients(self, signals: Tensor) -> Tensor:
-        """The inverse of `samples`."""
-        values = as_channels(signals).to(self.offset) - self.offset[:, None]
-        return rfft(values / self.scale[:, None], norm="ortho")
+    def flat(self, signals: Tensor) -> Tensor:
+        return signals.mean((0, -1), True)

@@ -48,7 +48,7 @@ def descend(
     for step in range(MAX_STEPS):
         matrix, gradient = problem.normal_equations(unknowns)
         strength = ridge * (costs / problem.degrees).clamp_max(1)[:, None]
-        gradient = torch.addcmul(gradient, strength, unknowns)
+        gradient = torch.addcmul(gradient[..., 0], strength, unknowns)
         diagonal = matrix.diagonal(dim1=1, dim2=2)
         typical = diagonal[:, : problem.sizes[0]].mean(1, True)
         extra = strength + damping[:, None] * (0.1 * diagonal + 0.9 * diagonal.minimum(typical))

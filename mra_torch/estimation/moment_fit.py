@@ -10,73 +10,18 @@ from torch import Tensor
 
 from mra_torch.devices import generator, normal
 from mra_torch.estimation.levenberg import Descent, descend
+from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import NOISE_FLOOR, Model, Report, power, silent
 from mra_torch.estimation.moment_problem import MomentProblem, indices
 from mra_torch.estimation.survey import noise_only
 from mra_torch.invariants.corrections import add_constant
 from mra_torch.invariants.products import products
 from mra_torch.invariants.sums import sum_invariants
-from mra_torch.invariants.tables import Table, table
 
 NOISE_KNOTS = 8  # coloured noise is piecewise linear in frequency; moments cannot tell more
 EQUAL_STEPS = 25
 # A prior on the logits: where the weights are barely determined, none runs off to zero.
 LOGIT_PRECISION = 2.0
-
-
-def moment_sums(blocks: Iterable[Tensor], null: Model, order: int, compile: bool = False) -> Tensor:
-    """The invariants of rows shaped like ``null``'s, summed; higher frequencies are dropped."""
-    entries = table(null.d, len(null.noise), order)
-    total = null.signals.new_zeros(len(entries.index))
-    # Unit variance keeps the fifth power of a large baseline within float32.
-    means = null.noise[:, 0].clamp_min(1).sqrt()
-    large = bool((means > 100).any())
-    for block in blocks:
-        block = block[..., : null.d // 2 + 1]
-        total += sum_invariants(block.to(torch.complex128) if large else block, entries, compile)
-    return total
-
-
-@dataclass(frozen=True)
-class MeanInvariants:
-    """The mean of every invariant of ``count`` rows."""
-
-    table: Table
-    values: Tensor
-    count: float
-
-    def up_to(self, order: int) -> "MeanInvariants":
-        lower = table(self.table.d, self.table.channels, order)
-        return MeanInvariants(lower, self.values[: len(lower.index)], self.count)
-
-    @cached_property
-    def means(self) -> Tensor:
-        """``(C,)``: the mean coefficient at frequency 0."""
-        return self.values[self.table.span(1)].real
-
-    @cached_property
-    def centred(self) -> Tensor:
-        return add_constant(self.values, self.table, -self.means / self.table.d**0.5)
-
-    @cached_property
-    def power(self) -> Tensor:
-        """``(D,)``: the variance of each coefficient."""
-        own = torch.arange(self.table.size, device="cpu").numpy()
-        position = self.table.locate(self.table.negated[own, None].repeat(2, 1) * [0, 1] + own[:, None] * [1, 0])[0]
-        return self.centred[torch.as_tensor(position, device=self.values.device)].real
-
-    def half(self, full: Tensor) -> Tensor:
-        """``(..., D)`` as ``(..., C, F)``."""
-        return full.unflatten(-1, (self.table.d, -1))[..., : self.table.d // 2 + 1, :].mT
-
-    def full(self, half: Tensor) -> Tensor:
-        """The inverse of `half`."""
-        mirror = half[..., 1 : (self.table.d + 1) // 2].flip(-1).conj()
-        return torch.cat([half, mirror], -1).mT.flatten(-2)
-
-    @cached_property
-    def null(self) -> Model:
-        return noise_only(self.table.d, self.half(self.power), self.means)
 
 
 @dataclass(frozen=True)
@@ -195,10 +140,10 @@ class MomentFit:
         best = descent.costs.nan_to_num(math.inf).argmin()
         return Solution(self, descent.unknowns[best], float(descent.costs[best]), bool(descent.finished[best]))
 
-    def solve(self, seed: int, starts: Iterable[Model] = (), report: Report = silent, rounds: int = 12) -> "Solution":
+    def solve(self, seed: int, rounds: range, starts: Iterable[Model] = (), report: Report = silent) -> "Solution":
         """Descend from ``starts`` and from random ones, until the lowest minimum is met twice."""
         problem = self.problem
-        batch = max(1, min(4, (1 << 22) // sum(problem.sizes) ** 2))
+        batch = max(2, min(4, (1 << 22) // sum(problem.sizes) ** 2))
         scale = 1e-9 * float(problem.root_weights.square().sum())
         found: list[Descent] = []
 
@@ -215,7 +160,7 @@ class MomentFit:
                 report(solution.model, -solution.cost / 2 / self.data.count)
 
         given = [self.start_at(model) for model in starts]
-        for number in range(rounds * 4 // max(batch, 2)):
+        for number in rounds:
             unknowns = torch.cat([*given, self.random_starts(batch, seed, 2, number)])
             options = {"equal_steps": EQUAL_STEPS, "enough": agreed, "watch": watch}
             descent = descend(problem, unknowns, self.ridge, tolerance=2e-4, **options)
@@ -223,7 +168,8 @@ class MomentFit:
             found.append(descent)
             if done:
                 break
-        return min((self.best(x) for x in found), key=lambda solution: solution.cost)
+        best = min((self.best(x) for x in found), key=lambda solution: solution.cost)
+        return replace(best, confirmed=done)
 
 
 @dataclass(frozen=True)
@@ -234,6 +180,7 @@ class Solution:
     unknowns: Tensor
     cost: float
     converged: bool
+    confirmed: bool = False  # two starts reached it
 
     @cached_property
     def model(self) -> Model:
@@ -242,8 +189,3 @@ class Solution:
     @property
     def explains(self) -> bool:
         return self.fit.explains(self.cost)
-
-    def refitted(self, tolerance: float = 1e-4, **changes: object) -> "Solution":
-        """The minimum nearest to this one for a fit that differs by ``changes``."""
-        fit = replace(self.fit, **changes)  # type: ignore[arg-type]
-        return fit.polish(fit.start_at(self.model), tolerance)

@@ -112,8 +112,8 @@ class MomentProblem:
         basis = self.noise_basis[found.struck[single, 0]]
         return found.target[single], found.source[single], found.sign[single, None], basis[:, None]
 
-    def normal_equations(self, unknowns: Tensor) -> tuple[Tensor, Tensor]:
-        """``JᵀJ (B, P, P)`` and ``Jᵀr (B, P)``."""
+    def normal_equations(self, unknowns: Tensor, others: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """``JᵀJ (B, P, P)`` and ``Jᵀr (B, P, 1)``, or ``Jᵀ`` times ``others (E, B, R)`` instead."""
         spectra, weights, values, data = self._terms(unknowns)
         (entries, order), size = self.indices.factors.shape, self.table.size
         batch, classes = weights.shape
@@ -121,15 +121,15 @@ class MomentProblem:
         target, source, sign, basis = self._noise_terms
         lower = torch.complex(data.real[source], data.imag[source] * sign)[..., None] * basis
         by_noise = data.new_zeros((entries, batch, self.sizes[2])).index_add_(0, target, lower)
-        # The dense columns of the Jacobian, with the residual as the last.
-        dense = torch.cat([(values - mixed) * weights, by_noise, mixed - data[..., None]], 2)
+        right = mixed - data[..., None] if others is None else others
+        dense = torch.cat([(values - mixed) * weights, by_noise, right], 2)
         dense *= self.root_weights[:, None, None]
         sparse = products(spectra, self.indices.others).view(entries, order, batch, classes)
         sparse *= (self.root_weights * self.survival)[:, None, None, None] * weights
 
         square = data.new_zeros(((size + 1) ** 2, batch, classes, classes))
         cross = data.new_zeros((size + 1, batch, classes, dense.shape[2]))
-        step = max(1, PAIR_VALUES // (order**2 * batch * classes**2))
+        step = max(1, PAIR_VALUES // (order * batch * classes * (order * classes + dense.shape[2])))
         chunks = (x.split(step) for x in (sparse, dense, self.indices.factors))
         for part, columns, index in zip(*chunks, strict=True):
             left = part.conj_physical()[..., None]
@@ -146,7 +146,8 @@ class MomentProblem:
         square = square.permute(2, 3, 0, 4, 1).reshape(batch, classes * size, -1) / 2
         cross = (cross.real + cross.imag)[:size] + (cross.real - cross.imag).index_select(0, negated)
         cross = cross.permute(1, 2, 0, 3).flatten(1, 2) / 2
-        columns = torch.view_as_real(dense).permute(1, 2, 0, 3).flatten(2)
-        bottom = torch.cat([cross.mT, columns @ columns.mT], 2)
-        matrix = torch.cat([torch.cat([square, cross[..., :-1]], 2), bottom[:, :-1, :-1]], 1)
-        return matrix, bottom[:, -1, :-1]
+        columns, own = torch.view_as_real(dense).permute(1, 2, 0, 3).flatten(2), sum(self.sizes[1:])
+        corner = columns[:, :own] @ columns.mT
+        top, bottom = torch.cat([square, cross], 2), torch.cat([cross[..., :own].mT, corner], 2)
+        both = torch.cat([top, bottom], 1)
+        return both[..., : sum(self.sizes)], both[..., sum(self.sizes) :]

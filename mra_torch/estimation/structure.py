@@ -99,9 +99,7 @@ def noise_tests(fit: Fit) -> tuple[bool, bool]:
     base = fit.gain(white)
     by_means, by_colour = fit.gain(means) - base, fit.gain(coloured) - base
     freed = int(coloured.sum() - white.sum())
-    if by_colour - by_means > colour_nats(freed):
-        return False, True
-    return by_means > colour_nats(len(model.noise)), False
+    return by_means > colour_nats(len(model.noise)), by_colour - by_means > colour_nats(freed)
 
 
 def colour_nats(freed: int) -> float:

@@ -12,13 +12,7 @@ from mra_torch.shifts import degrees_of_freedom
 
 SIGNIFICANT = 5.0  # standard deviations
 WRAP_TRIPLES = 128
-
-
-def mean_power(sample: Tensor) -> Tensor:
-    """``(C, F)``: the power spectrum of rows, with their variance at frequency 0."""
-    values = torch.view_as_real(sample).square().mean(0).sum(-1).double()
-    values[:, 0] = sample[:, :, 0].real.double().var(0, correction=0)
-    return values
+SURVEY_ROWS = 8192
 
 
 def noise_only(d: int, spectrum: Tensor, means: Tensor) -> Model:
@@ -31,6 +25,15 @@ def noise_only(d: int, spectrum: Tensor, means: Tensor) -> Model:
     signals[0, :, 0] = means
     weights, noise = spectrum.new_ones(1), spectrum.clamp_min(NOISE_FLOOR)
     return Model(d, signals, weights, noise, degrees, coloured=True)
+
+
+def survey(sample: Tensor, d: int) -> Model:
+    """`noise_only` for the rows of ``sample``."""
+    rows = sample[:SURVEY_ROWS]
+    spectrum = torch.view_as_real(rows).square().mean(0).sum(-1).double()
+    means = rows[:, :, 0].real.double()
+    spectrum[:, 0] = means.var(0, correction=0)
+    return noise_only(d, spectrum, means.mean(0))
 
 
 def shifts_are_uneven(sample: Tensor, null: Model) -> bool:

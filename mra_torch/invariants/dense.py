@@ -45,10 +45,12 @@ def moment_tensor(spectrum: Tensor, d: int, order: int) -> Tensor:
     A shift-invariant tensor depends only on the lags of its indices from the last one.
     """
     batch = spectrum.ndim - (2 * order - 1)
-    channels, device = spectrum.shape[batch], spectrum.device
+    sizes, device = spectrum.shape[batch : batch + order], spectrum.device
     if order > 1:
         spectrum = torch.fft.ifftn(spectrum, dim=tuple(range(1 - order, 0)), norm="forward")
-    sample = torch.arange(channels * d, device=device)
-    axes = [sample.reshape(-1, *[1] * (order - 1 - j)) for j in range(order)]
+    axes = [
+        torch.arange(channels * d, device=device).reshape(-1, *[1] * (order - 1 - j))
+        for j, channels in enumerate(sizes)
+    ]
     index = [axis // d for axis in axes] + [(axis - axes[-1]) % d for axis in axes[:-1]]
     return (spectrum.real * d ** (-order / 2))[(..., *index)]

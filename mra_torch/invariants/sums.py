@@ -20,6 +20,8 @@ from mra_torch.invariants.tables import Table
 
 # Rows summed in float32 before the total moves to float64; rounding stays near 1e-6.
 MAX_CHUNK = 8192
+# About a minute of uncompiled work on two cores; a cold compile takes 15 s.
+COMPILE_PRODUCTS = 8e10
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,11 @@ def rows_per_chunk(table: Table, device: torch.device) -> int:
     """How many rows `sum_invariants` takes at a time."""
     rows = chunk_rows(max(2 * table.size, _plan(table, device).width), device)
     return rows if device.type == "cuda" else min(max(rows, 512), MAX_CHUNK) // 64 * 64 + 16
+
+
+def repays_compiling(table: Table, count: int) -> bool:
+    """Whether summing ``count`` rows takes long enough to win back a cold compile."""
+    return table.order == 3 and count * len(table.index) > COMPILE_PRODUCTS
 
 
 def sum_invariants(coefficients: Tensor, table: Table, compile: bool = False) -> Tensor:

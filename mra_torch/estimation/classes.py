@@ -1,0 +1,89 @@
+"""How many classes the data support."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch.fft import irfft
+
+from mra_torch.estimation.fit import Fit
+from mra_torch.estimation.outcome import WANTED_ERROR, Outcome
+from mra_torch.estimation.solver import Solver
+from mra_torch.estimation.uncertainty import relative_error
+from mra_torch.metrics import rho
+
+T = TypeVar("T")
+
+# The count goes on until this many in a row have failed to lower the criterion.
+PATIENCE = 2
+# Two classes may be one if their squared distance is under this multiple of their variance.
+SUSPECT = 30.0
+
+
+def bic(log_likelihood: float, parameters: float, count: float) -> float:
+    return parameters * math.log(count) - 2 * log_likelihood
+
+
+def count_classes(fit: Callable[[int, T | None], tuple[T, float]], most: int) -> tuple[T, dict[int, float]]:
+    """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best."""
+    fits: dict[int, T] = {}
+    criteria: dict[int, float] = {}
+    for count in range(1, most + 1):
+        fits[count], criteria[count] = fit(count, fits.get(count - 1))
+        best = min(criteria, key=criteria.__getitem__)
+        if count >= best + PATIENCE:
+            break
+    return fits[best], {count: value - criteria[best] for count, value in criteria.items()}
+
+
+def _suspect(fit: Fit) -> tuple[int, int] | None:
+    """The class that is least surely distinct from another, and that other."""
+    model, count = fit.estimate, fit.model.num_classes
+    signals = irfft(model.signals * model.degrees.sign() / model.noise.sqrt(), n=model.d, norm="ortho")
+    distances = torch.stack([rho(signals, x, fractional=True, channels=True) for x in signals[:count]])
+    variances = (fit.variance * model.precision).sum((1, 2))
+    ratios = distances.square() / (variances[:count, None] + variances)
+    ratios.diagonal().fill_(math.inf)
+    first, second = divmod(int(ratios.argmin()), len(model))
+    if not float(ratios.min()) < SUSPECT:
+        return None
+    lighter = second < count and bool(model.weights[second] < model.weights[first])
+    return (second, first) if lighter else (first, second)
+
+
+def without_spares(solver: Solver, fit: Fit) -> Fit:
+    """Drop classes that only fit the noise, provided that the rest are then well determined."""
+    best = fit
+    while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
+        model, (spare, heir) = fit.estimate, pair
+        weights = model.weights.clone()
+        weights[heir] += weights[spare]
+        kept = [k for k in range(len(model)) if k != spare]
+        smaller = solver.climb(model.but(weights=weights).select(kept))
+        loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
+        # A spare class gains about a nat per parameter.
+        if loss > 1.5 * fit.effective_parameters / fit.model.num_classes + 0.5 * model.size + 10:
+            break
+        fit = smaller
+        if relative_error(fit.model, fit.variance) < WANTED_ERROR:
+            best = fit
+    return best
+
+
+def by_likelihood(solver: Solver, num_classes: int | None) -> Outcome:
+    """Fit ``num_classes``, or with ``None`` the number that the BIC prefers."""
+    options = solver.job.options
+    if num_classes is not None:
+        fit = solver.fit(num_classes)
+        if solver.method == "likelihood" and options.spare_classes == "auto":
+            fit = without_spares(solver, fit)
+        return solver.conclude(fit)
+
+    def scored(count: int, previous: Fit | None) -> tuple[Fit, float]:
+        fit = solver.fit(count, None if previous is None else previous.estimate)
+        return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
+
+    fit, criteria = count_classes(scored, max(1, min(options.max_classes, solver.rows.count // 4)))
+    return replace(solver.conclude(fit), criteria=criteria)

@@ -1,0 +1,111 @@
+"""Error bars and the verdict for the moment methods, which never see a row twice."""
+
+import torch
+from torch import Tensor
+
+from mra_torch.estimation.grid import regridded
+from mra_torch.estimation.information import draw
+from mra_torch.estimation.likelihood import Likelihood
+from mra_torch.estimation.model import power
+from mra_torch.estimation.moment_fit import Solution
+from mra_torch.estimation.outcome import Errors, Outcome, has_signal
+from mra_torch.estimation.survey import SIGNIFICANT
+from mra_torch.invariants.corrections import debias
+from mra_torch.invariants.products import products, unfold
+
+FEWEST_DRAWS, MOST_DRAWS, DRAWN_VALUES = 96, 1024, 1 << 21
+
+
+def _as_modes(solution: Solution, changes: Tensor) -> Tensor:
+    """Changes of the unknowns ``(M, P)`` as changes of the signals ``(K, M, C, F)``."""
+    fit = solution.fit
+    return fit.data.half(fit.problem.unpack(changes)[0] * fit.scale).transpose(0, 1)
+
+
+def _pinned(solution: Solution, unknowns: Tensor, matrix: Tensor) -> Tensor:
+    """``matrix`` made stiff against sliding a signal, and against adding to all the logits."""
+    fit, problem = solution.fit, solution.fit.problem
+    omega = fit.data.full(1j * fit.data.null.omega.expand_as(fit.data.null.noise))
+    slides = problem.unpack(unknowns[None])[0][0] * omega
+    held = torch.block_diag(*(slides.real + slides.imag), matrix.new_ones(problem.num_classes))
+    held = torch.nn.functional.pad(torch.nn.functional.normalize(held), (0, problem.sizes[2]))
+    return matrix + held.T @ held * matrix.diagonal()[: problem.sizes[0]].median()
+
+
+def sampling_modes(solution: Solution, seed: int) -> tuple[Tensor, float]:
+    """How the fit moves with each of some rows drawn from it, and its effective parameters."""
+    fit, problem = solution.fit, solution.fit.problem
+    count = min(max(DRAWN_VALUES // len(problem.moments), FEWEST_DRAWS), MOST_DRAWS)
+    model = regridded(solution.model)
+    rows, weights = map(torch.cat, zip(*draw(Likelihood(model), count, seed), strict=True))
+    rows = rows.to(torch.complex128)
+    rows[:, :, 0] -= fit.data.means
+    spectrum = unfold(rows / fit.data.half(fit.scale), model.d).complex()
+    noise = problem.unpack(solution.unknowns[None])[2].T
+    values = debias(products(spectrum, problem.indices.factors), problem.table, noise)
+    weights = weights.double() / weights.sum()
+    values = (values - (values * weights).sum(1, True)) * (weights / fit.data.count).sqrt()
+    matrix, pulls = problem.normal_equations(solution.unknowns[None], values[:, None])
+    ridge = fit.ridge * min(1.0, solution.cost / problem.degrees)
+    matrix = _pinned(solution, solution.unknowns, matrix[0])
+    inverse = torch.linalg.inv(matrix + torch.diag(ridge + 1e-12 * matrix.diagonal().mean()))
+    # What the prior decides is as uncertain as the prior.
+    random = torch.sign(pulls[0].flip(0).roll(1, 1)) * (ridge[:, None] / count).sqrt()
+    effective = len(ridge) - float(inverse.diagonal() @ ridge)
+    return _as_modes(solution, (inverse @ (pulls[0] + random)).T), effective
+
+
+def blind_modes(solution: Solution) -> Tensor | None:
+    """Changes of the signals that no invariant sees, once the empty frequencies are left empty.
+
+    Each is scaled to turn some phase by a radian.
+    """
+    fit, problem, data = solution.fit, solution.fit.problem, solution.fit.data
+    excess = data.power - data.full(solution.model.noise)
+    error = SIGNIFICANT * data.power / data.count**0.5 * (data.full(solution.model.noise) / data.power.clamp_min(1e-300)).sqrt()
+    varies = torch.arange(len(excess), device=excess.device) >= data.table.channels
+    present = varies & (excess > error.maximum(1e-6 * excess[varies].max()))
+    absent = varies & ~present
+    if not (present.any() and absent.any() and error[absent].max() < 0.1 * excess[present].median()):
+        return None
+    kept = torch.cat([(~absent).repeat(fit.num_classes), absent.new_ones(fit.num_classes)])
+    unknowns = solution.unknowns.clone()
+    unknowns[: len(kept)] *= kept
+    matrix = _pinned(solution, unknowns, problem.normal_equations(unknowns[None])[0][0])
+    chosen = torch.cat([present.repeat(fit.num_classes), kept[-fit.num_classes :]]).nonzero()[:, 0]
+    matrix = matrix[chosen][:, chosen]
+    scale = matrix.diagonal().clamp_min(1e-300).rsqrt()
+    values, vectors = torch.linalg.eigh(matrix * scale * scale[:, None])
+    null = (vectors * scale[:, None])[:, values < 1e-9].T
+    if not len(null):
+        return None
+    modes = _as_modes(solution, null.new_zeros((len(null), len(unknowns))).index_copy(1, chosen, null))
+    turns = modes.abs() / solution.model.signals.abs()[:, None].clamp_min(1e-300)
+    return modes / turns.amax((0, 2, 3), True).clamp_min(1e-300)
+
+
+def cost_of_noise(solution: Solution) -> float:
+    """The cost of explaining the invariants by noise of the same kind, and no signal."""
+    fit, problem = solution.fit, solution.fit.problem
+    null = fit.data.null if fit.coloured else fit.data.null.with_means(False).with_white_noise()
+    left = debias(problem.moments, problem.table, fit.data.full(null.noise) / fit.scale**2)
+    return float((power(left) * problem.root_weights**2).sum())
+
+
+def conclude_moments(solution: Solution, seed: int) -> Outcome:
+    model, problem = solution.model, solution.fit.problem
+    modes, effective = sampling_modes(solution, seed)
+    # A misfit beyond sampling error means that the model is off by as much.
+    modes = modes * (1 if solution.explains else max(solution.cost / problem.degrees, 1) ** 0.5)
+    blind = blind_modes(solution)
+    modes = modes if blind is None else torch.cat([modes, blind], 1)
+    errors = Errors(modes, torch.zeros_like(model.signals.real))
+    gain = (cost_of_noise(solution) - solution.cost) / 2
+    exact = solution.cost < 1e-6 * gain
+    return Outcome(
+        model,
+        errors.without_sliding(model.with_means(True)),
+        solution.converged,
+        found_signal=exact or has_signal(gain, effective),
+        undetermined=blind is not None,
+    )

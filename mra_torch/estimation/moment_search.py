@@ -1,0 +1,76 @@
+"""Which moment fit suits the data: whole or fractional shifts, white or coloured noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from mra_torch.estimation.mean_invariants import MeanInvariants
+from mra_torch.estimation.model import Model, Report, power, silent
+from mra_torch.estimation.moment_fit import NOISE_KNOTS, MomentFit, Solution
+from mra_torch.estimation.options import Options
+from mra_torch.estimation.structure import FRACTIONAL_NATS, colour_nats
+from mra_torch.estimation.survey import SIGNIFICANT
+from mra_torch.invariants.tables import Table
+
+# Batches of starts: for each way of fitting, and for the best way if no two starts have agreed.
+FIRST_ROUNDS, ALL_ROUNDS = range(2), range(2, 12)
+
+
+def identifiable_classes(table: Table) -> int:
+    """The most classes with fewer unknowns than the table has real equations."""
+    equations = int((2 - table.is_real)[(table.index < table.channels).sum(1) < 2].sum()) - 1
+    return max(1, equations // (table.size + 1))
+
+
+def wraps_around(fit: MomentFit) -> bool:
+    """Whether the invariants that only whole shifts keep stand out from their sampling error."""
+    problem = fit.problem
+    wrapped = (problem.indices.survival == 0) & (problem.root_weights > 0)
+    excess = float((power(problem.moments) * problem.root_weights**2)[wrapped].sum())
+    degrees = 2 * int(wrapped.sum())
+    return excess > degrees + SIGNIFICANT * math.sqrt(2 * degrees) + 10
+
+
+def fit_moments(
+    data: MeanInvariants,
+    num_classes: int,
+    noise: Tensor | None,
+    options: Options,
+    seed: int,
+    starts: Sequence[Model] = (),
+    report: Report = silent,
+) -> Solution:
+    """The best of the fits that ``options`` allow, from a few starts each."""
+    fit = MomentFit(
+        data,
+        num_classes,
+        noise,
+        fractional=options.shifts == "fractional",
+        coloured=options.noise == "coloured",
+        trust_means=options.baseline == "none",
+        prior=options.prior != "none",
+    )
+
+    def challenged(best: Solution, nats: float, **changes: bool) -> Solution:
+        other = replace(best.fit, **changes).solve(seed, FIRST_ROUNDS, [best.model])  # type: ignore[arg-type]
+        # Costs fall with the noise, and so must the margin.
+        margin = 2 * nats * min(1.0, best.cost / best.fit.problem.degrees)
+        return other if other.cost < best.cost - margin else best
+
+    best = fit.solve(seed, FIRST_ROUNDS, starts, report)
+    if options.shifts == "auto" and not (best.explains and wraps_around(fit)):
+        best = challenged(best, FRACTIONAL_NATS, fractional=True)
+    if options.noise == "auto" and not best.explains:
+        best = challenged(best, colour_nats(NOISE_KNOTS * data.table.channels), coloured=True)
+    return best
+
+
+def insist(solution: Solution, seed: int, report: Report = silent) -> Solution:
+    """Try many more starts, unless two have already agreed."""
+    if solution.confirmed:
+        return solution
+    # The minimum in hand must not count as its own confirmation, so it is not among the starts.
+    other = solution.fit.solve(seed, ALL_ROUNDS, report=report)
+    return other if other.cost < solution.cost * (1 + 2e-3) else solution
