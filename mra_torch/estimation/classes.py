@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 from torch.fft import irfft
 
 from mra_torch.estimation.fit import Fit
@@ -19,33 +20,47 @@ T = TypeVar("T")
 # The count goes on until this many in a row have failed to lower the criterion.
 PATIENCE = 2
 # Two classes may be one if their squared distance is under this multiple of their variance.
-SUSPECT = 30.0
+SUSPECT, SAME_SHAPE = 30.0, 10.0
 
 
 def bic(log_likelihood: float, parameters: float, count: float) -> float:
     return parameters * math.log(count) - 2 * log_likelihood
 
 
-def count_classes(fit: Callable[[int, T | None], tuple[T, float]], most: int) -> tuple[T, dict[int, float]]:
-    """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best."""
+def count_classes(fit: Callable[[int, T | None], tuple[T, float] | None], most: int) -> tuple[T, dict[int, float]]:
+    """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best.
+
+    ``fit`` returns a fit and its criterion, or ``None`` to end the count.
+    """
     fits: dict[int, T] = {}
     criteria: dict[int, float] = {}
     for count in range(1, most + 1):
-        fits[count], criteria[count] = fit(count, fits.get(count - 1))
+        if (found := fit(count, fits.get(count - 1))) is None:
+            break
+        fits[count], criteria[count] = found
         best = min(criteria, key=criteria.__getitem__)
         if count >= best + PATIENCE:
             break
     return fits[best], {count: value - criteria[best] for count, value in criteria.items()}
 
 
-def _suspect(fit: Fit) -> tuple[int, int] | None:
-    """The class that is least surely distinct from another, and that other."""
+def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
+    """For each pair of classes, their squared distance over its sampling variance."""
     model, count = fit.estimate, fit.model.num_classes
     signals = irfft(model.signals * model.degrees.sign() / model.noise.sqrt(), n=model.d, norm="ortho")
-    distances = torch.stack([rho(signals, x, fractional=True, channels=True) for x in signals[:count]])
     variances = (fit.variance * model.precision).sum((1, 2))
+    if any_gain:
+        sizes = signals.square().sum((1, 2)).clamp_min(1e-300)
+        signals, variances = signals / sizes.sqrt()[:, None, None], variances / sizes
+    distances = torch.stack([rho(signals, x, fractional=True, channels=True) for x in signals[:count]])
     ratios = distances.square() / (variances[:count, None] + variances)
     ratios.diagonal().fill_(math.inf)
+    return ratios
+
+
+def _suspect(fit: Fit) -> tuple[int, int] | None:
+    """The class that is least surely distinct from another, and that other."""
+    model, count, ratios = fit.model, fit.model.num_classes, _separations(fit)
     first, second = divmod(int(ratios.argmin()), len(model))
     if not float(ratios.min()) < SUSPECT:
         return None
@@ -81,8 +96,12 @@ def by_likelihood(solver: Solver, num_classes: int | None) -> Outcome:
             fit = without_spares(solver, fit)
         return solver.conclude(fit)
 
-    def scored(count: int, previous: Fit | None) -> tuple[Fit, float]:
+    def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
         fit = solver.fit(count, None if previous is None else previous.estimate)
+        if previous is not None and previous.model.tail < math.inf:
+            # Where noise levels vary so do gains, and a louder copy is not another signal.
+            if fit.model.tail < math.inf and _separations(fit, any_gain=True).min() < SAME_SHAPE:
+                return None
         return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
 
     fit, criteria = count_classes(scored, max(1, min(options.max_classes, solver.rows.count // 4)))

@@ -22,6 +22,8 @@ FAST_RATE = 0.2
 STALE = 0.12
 # This many passes that together gain under a nat are a plateau, where nothing more is to be learnt.
 PLATEAU_PASSES = 8
+# The shift distribution moves by EM, whose long tail sharpens it and leaves the signals alone.
+SHIFT_PATIENCE = 0.05
 
 
 def tolerance(model: Model) -> float:
@@ -132,7 +134,7 @@ class Climb:
             left = slope / 2
             if model.shift_prior is not None:
                 model = with_shifts_seen(model, fit.stats)
-                left += promised_gain(fit.model, model, fit.stats)
+                left += SHIFT_PATIENCE * promised_gain(fit.model, model, fit.stats)
             if not left > tolerance(model):
                 return fit, direction * parameters.reach(model, direction)
             length = min(radius, parameters.reach(model, direction), self._reach(model, direction))

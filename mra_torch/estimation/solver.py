@@ -19,7 +19,6 @@ from mra_torch.estimation.starts import Starts, with_given_noise
 from mra_torch.estimation.uncertainty import conclude
 
 MAX_PASSES = {"likelihood": 200, "em": 10_000, "synchronize": 100}
-MAX_REVISIONS = 5
 
 
 class Solver:
@@ -49,53 +48,79 @@ class Solver:
     def climb(self, model: Model) -> Fit:
         """Climb, test the model's assumptions, and climb again for as long as one fails."""
         options, report = self.job.options, self.job.listener.stage(self.method)
-        means_tried = False
-        for _ in range(MAX_REVISIONS):
+        # Each of these may send the fit round again, once. They are in order of how much they mislead.
+        pending = [self._grid, self._row_noise, self._noise, self._noise, self._means, self._noise]
+        while True:
             climb = Climb(self.rows, report, options.max_passes or MAX_PASSES[self.method], self.job.seed)
             if self.method == "likelihood":
                 fit = climb.by_newton(model, options.prior != "none")
             else:
                 fit = climb.by_em(model, hard=self.method == "synchronize")
-            means_tried |= bool(model.degrees[:, 0].any())
-            revised = self._revised(fit, means_tried)
+            revised = None
+            for test in dict.fromkeys(pending):
+                if (revised := test(fit)) is not None:
+                    pending.remove(test)
+                    break
             if revised is None:
-                break
+                self.job.listener.finish(fit.estimate)
+                return fit
+            if revised.degrees[:, 0].sum() < model.degrees[:, 0].sum() and self._means in pending:
+                pending.remove(self._means)
             model = with_given_noise(revised, self.job.noise)
-        self.job.listener.finish(fit.estimate)
-        return fit
 
-    def _revised(self, fit: Fit, means_tried: bool) -> Model | None:
-        """The model without the first assumption that the data contradict, if there is one."""
-        model, options, sample = fit.estimate, self.job.options, self.rows.sample
-        if options.shifts == "auto" and not model.fractional and points_needed(model) > model.d / 2 and not self.starts.whole:
-            # A grid of 100 points per turn is enough to show that whole shifts are wrong.
-            fractional = with_fine_grid(fit.model, 100)
-            gain = self.rows.total(statistics, fractional).log_likelihood - fit.stats.log_likelihood
-            if float(gain) > structure.FRACTIONAL_NATS:
-                return regridded(fractional)
-        if options.row_noise != "equal":
-            tail = structure.tail_of(sample, model, options.row_noise == "varying")
-            if abs(1 / tail - 1 / model.tail) > 0.3 / min(tail, model.tail):
-                return model.but(tail=tail)
-        if not model.coloured and self.method != "synchronize":
-            baselines, colour = structure.noise_tests(fit)
-            if colour and options.noise == "auto":
-                return model.but(coloured=True)
-            if baselines and options.baseline == "auto":
-                return model.with_means(False)
-        if options.baseline == "auto" and not means_tried:
-            varying = self.null.degrees[:, 0] > 0
-            trial = structure.with_class_means(sample[: 2 * structure.TEST_ROWS], model)
-            trial = structure.with_plausible_means(trial, varying)
-            if trial.degrees[:, 0].any():
-                return trial
-        return None
+    def _grid(self, fit: Fit) -> Model | None:
+        """Whole shifts, unless fractional ones are clearly better."""
+        model = fit.model
+        if self.job.options.shifts != "auto":
+            return None
+        if model.fractional:
+            rival, handicap = structure.snapped(model, fit.stats), -structure.FRACTIONAL_NATS
+        elif points_needed(model) < model.d / 2 or self.starts.whole:
+            return None
+        else:  # This grid is fine enough to show that whole shifts are wrong.
+            rival, handicap = with_fine_grid(model, 100), structure.FRACTIONAL_NATS
+        gain = self.rows.total(statistics, rival).log_likelihood - fit.stats.log_likelihood
+        return regridded(rival) if float(gain) > handicap else None
+
+    def _row_noise(self, fit: Fit) -> Model | None:
+        model, choice = fit.estimate, self.job.options.row_noise
+        if choice == "equal":
+            return None
+        tail = structure.tail_of(self.rows.sample, model, choice == "varying")
+        changed = abs(1 / tail - 1 / model.tail) > 0.3 / min(tail, model.tail)
+        return model.but(tail=tail) if changed else None
+
+    def _noise(self, fit: Fit) -> Model | None:
+        """White noise, unless its spectrum or the rows' baselines say otherwise."""
+        model, options = fit.estimate, self.job.options
+        if model.coloured:
+            needed = 0.8 * structure.colour_nats(model.noise.numel())
+            white = options.noise == "auto" and structure.colour_gain(model, fit.count) < needed
+            return model.with_white_noise() if white else None
+        if self.method == "synchronize":  # Hard alignment is biased, which the tests would see.
+            return None
+        baselines, colour = structure.noise_tests(fit)
+        if colour and options.noise == "auto":
+            return model.but(coloured=True)
+        return model.with_means(False) if baselines and options.baseline == "auto" else None
+
+    def _means(self, fit: Fit) -> Model | None:
+        """The rows' means, if they were left out and turn out to be no noisier than the rest."""
+        model, varying = fit.estimate, self.null.degrees[:, 0] > 0
+        if self.job.options.baseline != "auto" or model.degrees[:, 0].any() or not varying.any():
+            return None
+        trial = structure.with_class_means(self.rows.sample[: 2 * structure.TEST_ROWS], model)
+        trial = structure.with_plausible_means(trial, varying)
+        return trial if trial.degrees[:, 0].any() else None
 
     def conclude(self, fit: Fit) -> Outcome:
         outcome = conclude(self.rows, fit)
-        if bool(outcome.model.degrees[:, 0].all()):
-            return outcome
-        return replace(outcome, model=structure.with_class_means(self.rows.sample, outcome.model))
+        model, sample = outcome.model, self.rows.sample
+        if not model.degrees[:, 0].all():
+            model = structure.with_class_means(sample, model)
+        if model.tail < math.inf:
+            model = structure.with_mean_gain(sample[: 4 * structure.TEST_ROWS], model)
+        return replace(outcome, model=model)
 
     def log_likelihood(self, fit: Fit) -> float:
         """Of the rows with their means, so that fits compare whether or not they left those out."""

@@ -154,10 +154,9 @@ class Starts:
             snapped = structure.snapped(model, statistics([pilot[:2000]], model))
             (whole, kept), (model, value) = search.polish(snapped, 4), search.polish(model, 4)
             model = model if value > kept + structure.FRACTIONAL_NATS else whole
-        if model.coloured and options.noise == "auto":
-            log_ratio = (model.degrees * (model.whitened(model.noise) / model.noise).log()).sum()
-            if len(pilot) * float(log_ratio) / 2 < 2 * structure.colour_nats(model.noise.numel()):
-                model = model.with_white_noise()
+        needed = 2 * structure.colour_nats(model.noise.numel())
+        if options.noise == "auto" and structure.colour_gain(model, len(pilot)) < needed:
+            model = model.with_white_noise()
         return structure.with_class_means(pilot, model)
 
     def _with_shift_prior(self, model: Model) -> Model:

@@ -8,7 +8,9 @@ from torch import Tensor
 from mra_torch.estimation import parameters
 from mra_torch.estimation.em import misfit
 from mra_torch.estimation.fit import Fit
-from mra_torch.estimation.likelihood import Likelihood, Statistics
+from mra_torch.estimation.likelihood import Likelihood, Statistics, correlate, templates
+from mra_torch.estimation.grid import norms
+from mra_torch.estimation.survey import SIGNIFICANT
 from mra_torch.estimation.model import NOISE_FLOOR, Model
 
 # Whole shifts are kept unless fractional ones gain this much.
@@ -73,6 +75,30 @@ def with_class_means(rows: Tensor, model: Model) -> Model:
     signals[:, :, 0] = torch.where(out, centre + fitted, signals[:, :, 0])
     noise[:, 0] = torch.where(out, variance.clamp_min(NOISE_FLOOR), noise[:, 0])
     return model.but(signals=signals, noise=noise)
+
+
+def with_mean_gain(rows: Tensor, model: Model) -> Model:
+    """Scale each signal to its rows' plain average, if weighting them by noise has biased it.
+
+    It has when a row's gain scales its signal along with its noise: quiet rows are then faint too.
+    """
+    likelihood = Likelihood(model)
+    plain = templates(model, likelihood.grid).to(likelihood.templates.dtype)
+    sizes, masses, excesses = norms(model, likelihood.grid).to(likelihood.dtype), [], []
+    for chunk in likelihood.chunks([rows]):
+        posterior = likelihood.posterior(chunk)
+        p = posterior.odds / posterior.total[:, None, None]
+        masses.append((p * sizes).sum(2))
+        excesses.append((p * (correlate(chunk, plain, likelihood.grid) - sizes)).sum(2))
+    mass, excess = torch.cat(masses).double(), torch.cat(excesses).double()
+    significant = excess.sum(0).abs() > SIGNIFICANT * excess.norm(dim=0)
+    gain = 1 + significant * excess.sum(0) / mass.sum(0).clamp_min(1e-300)
+    return model.but(signals=torch.where(model.degrees > 0, model.signals * gain[:, None, None], model.signals))
+
+
+def colour_gain(model: Model, count: int) -> float:
+    """At most the nats that ``model`` owes to the colour of its noise, over ``count`` rows."""
+    return count * float((model.degrees * (model.whitened(model.noise) / model.noise).log()).sum()) / 2
 
 
 def with_plausible_means(model: Model, varying: Tensor) -> Model:
