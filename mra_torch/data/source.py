@@ -44,6 +44,8 @@ class Source(ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype  # of the chunks
     device: torch.device = torch.device("cpu")
+    notes: tuple[str, ...] = ()  # what was decided in reading it
+    pixel_size: float | None = None  # of images, in Å
 
     @property
     def is_complex(self) -> bool:
@@ -80,6 +82,10 @@ class Source(ABC):
         """At most ``count`` distinct random rows, in random order."""
         random = np.random.default_rng(seed % 2**64)
         return self.take(random.choice(len(self), min(count, len(self)), replace=False))
+
+    def origins(self, start: int, stop: int) -> list[str] | None:
+        """Where these rows came from, if that is not the same for all."""
+        return None
 
     def tensor(self) -> Tensor:
         """All rows in memory."""

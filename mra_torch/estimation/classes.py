@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fft import irfft
 
 from mra_torch.estimation.fit import Fit
+from mra_torch.estimation.model import Model
 from mra_torch.estimation.outcome import WANTED_ERROR, Outcome
 from mra_torch.estimation.solver import Solver
 from mra_torch.estimation.uncertainty import relative_error
@@ -87,11 +88,14 @@ def without_spares(solver: Solver, fit: Fit) -> Fit:
     return best
 
 
-def by_likelihood(solver: Solver, num_classes: int | None) -> Outcome:
-    """Fit ``num_classes``, or with ``None`` the number that the BIC prefers."""
+def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None = None) -> Outcome:
+    """Fit ``num_classes``, or with ``None`` the number that the BIC prefers.
+
+    The search for a start begins at ``rough``.
+    """
     options = solver.job.options
     if num_classes is not None:
-        fit = solver.fit(num_classes)
+        fit = solver.fit(num_classes, rough)
         if solver.method == "likelihood" and options.spare_classes == "auto":
             fit = without_spares(solver, fit)
         return solver.conclude(fit)

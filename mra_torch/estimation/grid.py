@@ -53,7 +53,7 @@ def regridded(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> Model:
 class Grid:
     """``points`` equally spaced shifts of rows of ``d`` samples."""
 
-    def __init__(self, d: int, points: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, d: int, points: int, dtype: torch.dtype, device: torch.device, dense: bool = True) -> None:
         self.d, self.points, self.frequencies = d, points, d // 2 + 1
         self.shifts = torch.arange(points, device=device, dtype=torch.float64) * d / points
         self.bins = (self.shifts + 0.5).long() % d  # the nearest sample
@@ -63,7 +63,7 @@ class Grid:
         # exp(2πi l): twice the phase that a shift gives frequency d/2. It is 1 on whole shifts.
         self.echo = torch.polar(torch.ones_like(self.shifts), 2 * math.pi * self.shifts)
         self.dense: tuple[Tensor, Tensor] | None = None
-        if not _is_fast(points) and self.frequencies <= MAX_DENSE_FREQUENCIES:
+        if dense and not _is_fast(points) and self.frequencies <= MAX_DENSE_FREQUENCIES:
             angle = self.shifts[:, None] * frequency * (2 * math.pi / d)
             waves = torch.stack([angle.cos(), -angle.sin()], -1)
             back = (waves * self.counted[:, None]).flatten(1).T
@@ -71,6 +71,8 @@ class Grid:
 
     def evaluate(self, harmonics: Tensor) -> Tensor:
         """``Σ_f counted[f] · Re(harmonics[..., f] exp(i ω_f l))`` at every shift ``l``."""
+        if self.dense is None and harmonics.numel() == 0:  # which the FFT library refuses
+            return harmonics.real.sum(-1, True).expand(*harmonics.shape[:-1], self.points)
         if self.dense is None:
             return irfft(harmonics, n=self.points, norm="forward")
         return torch.view_as_real(harmonics).flatten(-2) @ self.dense[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mra_torch.devices import chunk_rows
 from mra_torch.estimation.grid import Grid, grid_of, norms
-from mra_torch.estimation.model import Model
+from mra_torch.estimation.model import Model, power
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
 MAX_FLOAT32_SNR = 2e4
@@ -48,6 +48,17 @@ def log_normaliser(model: Model) -> Tensor:
         return spread - size / 2 * math.log(2 * math.pi)
     shape = torch.lgamma((tail + size) / 2) - math.lgamma(tail / 2)
     return spread + shape - size / 2 * math.log(tail * math.pi)
+
+
+def log_joint(rows: Tensor, model: Model, grid: Grid) -> Tensor:
+    """The log density of rows ``(..., C, F)`` with each class and shift, under Gaussian noise.
+
+    `Likelihood` adds up the same terms, in place and without gradients.
+    """
+    fits = correlate(rows, templates(model, grid).to(rows.dtype), grid)
+    offsets = log_prior(model, grid) - norms(model, grid) / 2 + log_normaliser(model)
+    energy = (power(rows) * model.precision).sum((-2, -1), True)
+    return fits + offsets.to(fits.dtype) - energy / 2
 
 
 class Statistics(NamedTuple):
@@ -172,10 +183,10 @@ class Likelihood:
                 squares += (harmonics[..., 0].real.sum(1) * share) @ posterior.squares
             evidence += posterior.evidence.sum(dtype=torch.float64)
             count += len(rows)
-        power = squares.view(*model.noise.shape, 2).sum(2)
+        squares = squares.view(*model.noise.shape, 2).sum(2)
         log_likelihood = evidence / BITS + count * self.constant
         if self.gaussian:
-            pulls, log_likelihood = shifts, log_likelihood - (power * model.precision).sum() / 2
+            pulls, log_likelihood = shifts, log_likelihood - (squares * model.precision).sum() / 2
         pulls = pulls.view(len(model), -1)
         return Statistics(
             evidence.new_tensor(count),
@@ -184,7 +195,7 @@ class Likelihood:
             pulls.sum(1),
             (pulls * self.grid.echo).sum(1),
             aligned.conj_physical(),
-            power,
+            squares,
         )
 
     def rounding(self, count: int) -> float:

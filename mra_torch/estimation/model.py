@@ -61,7 +61,7 @@ class Model:
         """The real numbers per row that the likelihood sees."""
         return float(self.degrees.sum())
 
-    @cached_property
+    @property
     def precision(self) -> Tensor:
         """``Σ precision · |Y|²`` is a row's squared norm in units of the noise."""
         return self.degrees / self.noise

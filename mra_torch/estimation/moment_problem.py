@@ -34,6 +34,7 @@ class Indices(NamedTuple):
 
 
 @lru_cache(maxsize=8)
+@torch.inference_mode(False)  # A later caller may need gradients.
 def indices(table: Table, device: torch.device) -> Indices:
     index = table.index
     others = np.stack([np.delete(index, a, 1) for a in range(table.order)], 1)

@@ -98,7 +98,7 @@ class Search:
     def first(self, null: Model, num_classes: int) -> tuple[Model, float]:
         """A model from nothing but ``null``, which holds no signal."""
         grown = self.grow(null, num_classes + self.spare(num_classes))
-        grown = self.polish(grown.select(slice(1, None)), least=6)[0]
+        grown = self.polish(grown if null.blank else grown.select(slice(1, None)), least=6)[0]
         return self.polish(self.prune(grown, num_classes))
 
     @staticmethod

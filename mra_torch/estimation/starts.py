@@ -55,7 +55,7 @@ class Starts:
         """``null``, cut short if long rows have all their power at low frequencies."""
         d = survey.detectable_length(self.null, min(len(self.rows.sample), survey.SURVEY_ROWS))
         noise = self.null.noise[:, : d // 2 + 1]
-        return survey.noise_only(d, noise, self.null.signals[0, :, 0])
+        return survey.noise_only(d, noise, self.null.signals[0, :, 0]).but(blank=self.null.blank)
 
     def find(self, num_classes: int, previous: Model | None = None) -> Model:
         """A start with ``num_classes``; ``previous`` is a fit with another number."""

@@ -36,6 +36,7 @@ def _disjoint_groups(places: tuple[int, ...], size: int) -> Iterator[tuple[tuple
 
 
 @lru_cache(maxsize=16)
+@torch.inference_mode(False)  # A later caller may need gradients.
 def terms(table: Table, group_size: int, device: torch.device) -> Terms:
     """The terms that strike groups of one factor (an offset) or two (noise)."""
     empty = np.zeros(0, dtype=np.int64)

@@ -115,6 +115,7 @@ def _fused(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
 
 
 @lru_cache(maxsize=8)
+@torch.inference_mode(False)  # A later caller may need gradients.
 def device_index(table: Table, device: torch.device) -> Tensor:
     """``table.index`` on a device."""
     return torch.as_tensor(table.index, device=device)

@@ -63,7 +63,7 @@ class Table:
         frequency, channel = np.divmod(np.arange(self.size), self.channels)
         return np.append(-frequency % self.d * self.channels + channel, self.size)
 
-    def _keys(self, tuples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def keys(self, tuples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A number for each multiset, and one for its negation."""
         radix = self.size ** np.arange(tuples.shape[-1] - 1, -1, -1)
         return np.sort(tuples, -1) @ radix, np.sort(self.negated[tuples], -1) @ radix
@@ -77,7 +77,7 @@ class Table:
             first = -(heads // self.channels).sum(1) % self.d * self.channels
             owner, last = runs(np.maximum(first, heads.max(1, initial=0)), first + self.channels)
             tuples = np.column_stack([heads[owner], last])
-            found.append(tuples[np.less_equal(*self._keys(tuples))])
+            found.append(tuples[np.less_equal(*self.keys(tuples))])
         return found
 
     @cached_property
@@ -101,7 +101,7 @@ class Table:
 
     @cached_property
     def _own_keys(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [self._keys(tuples) for tuples in self.by_order]
+        return [self.keys(tuples) for tuples in self.by_order]
 
     @cached_property
     def is_real(self) -> np.ndarray:
@@ -115,24 +115,27 @@ class Table:
 
     @cached_property
     def survival(self) -> np.ndarray:
+        return self.survival_of(self.index)
+
+    def survival_of(self, index: np.ndarray) -> np.ndarray:
         """The share of each entry that is left when shifts are uniform over the real numbers.
 
         It is 1 if the signed frequencies sum to 0 and 0 if they wrap around to ±d. Frequency d/2
         counts with either sign, half the time each.
         """
-        frequency = self.index // self.channels % self.d
+        frequency = index // self.channels % self.d
         last = 2 * frequency == self.d
         total = np.where(last, 0, frequency - self.d * (2 * frequency > self.d)).sum(1)
         count = last.sum(1)
         positive = np.where(count > 0, (count - 2 * total // self.d) // 2, np.where(total, -1, 0))
-        size = range(self.order + 1)
+        size = range(index.shape[1] + 1)
         binomial = np.array([[math.comb(n, k) for k in size] + [0] for n in size])
-        return binomial[count, np.clip(positive, -1, self.order + 1)] / 2.0**count
+        return binomial[count, np.clip(positive, -1, len(size))] / 2.0**count
 
     def locate(self, tuples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The entry of each invariant tuple ``(..., r)``, and -1 where it is stored conjugated."""
         order = tuples.shape[-1]
-        own, negated = self._keys(tuples)
+        own, negated = self.keys(tuples)
         position = np.searchsorted(self._own_keys[order][0], np.minimum(own, negated))
         return position + self.span(order).start, np.where(own <= negated, 1, -1)
 

@@ -1,0 +1,136 @@
+"""Square images as coefficients on which a rotation acts as a cyclic shift."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.fft import irfft2, rfft2
+
+from mra_torch.basis.base import Basis, Reading, Score
+
+# The spacing of each 3 × 3 search for a particle's centre, in pixels of the cropped image.
+STENCIL_STEPS = (1.5, 1.0)
+
+
+def radii(size: int, device: torch.device) -> Tensor:
+    """Each pixel's distance from the centre, which is pixel ``size // 2``."""
+    axis = torch.arange(size, dtype=torch.float64, device=device) - size // 2
+    return torch.hypot(axis, axis[:, None])
+
+
+def resample(images: Tensor, size: int) -> Tensor:
+    """``(..., H, H)`` cropped or padded in Fourier space to ``size``, about the centre."""
+    old, device = images.shape[-1], images.device
+    if size == old:
+        return images
+    new, known = ((torch.arange(n, dtype=torch.float64, device=device) - n // 2) / n for n in (size, old))
+    top = (min(size, old) - 1) // 2
+    frequency = torch.arange(-top, top + 1, dtype=torch.float64, device=device) * (2j * math.pi)
+    matrix = ((new[:, None] * frequency).exp() @ (-frequency[:, None] * known).exp()).real / old
+    return matrix.to(images.dtype) @ images @ matrix.T.to(images.dtype)
+
+
+def translation(offsets: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """What moving images by ``offsets (n, 2)``, as (y, x), multiplies their ``rfft2`` by."""
+    like = {"dtype": offsets.dtype, "device": offsets.device}
+    rows = (-2j * math.pi * offsets[:, :1] * torch.fft.fftfreq(shape[0], **like)).exp()
+    columns = (-2j * math.pi * offsets[:, 1:] * torch.fft.rfftfreq(shape[1], **like)).exp()
+    return rows[:, :, None] * columns[:, None]
+
+
+def translate(images: Tensor, offsets: Tensor) -> Tensor:
+    shape = images.shape[-2:]
+    return irfft2(rfft2(images) * translation(offsets.to(images.dtype), shape), s=shape)
+
+
+def levelled(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Images less their background, which is the mean of their corners, and that background."""
+    corners = (radii(images.shape[-1], images.device) >= images.shape[-1] / 2).flatten().to(images.dtype)
+    rough = images[:, :1, :1]  # taken out first, so that a constant image comes out exactly zero
+    images = images - rough
+    level = (images.flatten(1) @ (corners / corners.sum()))[:, None, None]
+    return images.sub_(level), (rough + level).flatten()
+
+
+def stencil(step: float, device: torch.device) -> Tensor:
+    """The nine offsets ``(9, 2)`` around zero."""
+    axis = torch.tensor([-step, 0, step], dtype=torch.float32, device=device)
+    return torch.cartesian_prod(axis, axis)
+
+
+@dataclass(frozen=True)
+class PixelBasis(Basis):
+    """Images are levelled, scaled, Fourier-cropped, centred, and multiplied by ``functions``."""
+
+    scale: float
+    functions: Tensor  # (M, size, size)
+    slots: Tensor  # (M,): where each product goes among the real and imaginary parts of (C, F)
+    channels: int
+    d: int
+    spread: float = 0.0  # deviation of the particles' offsets, in cropped pixels; 0 if centred
+    finder: Tensor | None = None  # (size, size): correlating with it gives a first offset
+
+    @property
+    def size(self) -> int:
+        return self.functions.shape[-1]
+
+    def prepare(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
+        """The images at the input's size, ready to crop, and the fault of each."""
+        images = (levelled(chunk)[0] / self.scale).float()
+        faults = self.faults(images.flatten(1).square().mean(1), 0.0)
+        return images.masked_fill_((faults > 0)[:, None, None], 0), faults
+
+    def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
+        images, faults = self.prepare(chunk)
+        coefficients, offsets = self.centred(resample(images, self.size), score)
+        return Reading(coefficients, faults, offsets * (faults == 0)[:, None] * (self.shape[0] / self.size))
+
+    def centred(self, images: Tensor, score: Score | None) -> tuple[Tensor, Tensor]:
+        """The coefficients of cropped images once they are centred, and their offsets."""
+        offsets = images.new_zeros((len(images), 2))
+        if self.finder is not None and score is not None:
+            offsets = self.first_offsets(images)
+            for step in STENCIL_STEPS:
+                offsets = self.better_offsets(images, offsets, step, score)
+            images = translate(images, -offsets)
+        return self.project(images), offsets
+
+    def project(self, images: Tensor, functions: Tensor | None = None) -> Tensor:
+        values = images.flatten(1) @ (self.functions if functions is None else functions).flatten(1).T
+        parts = values.new_zeros((len(images), self.channels * (self.d + 1))).index_copy_(1, self.slots, values)
+        return torch.view_as_complex(parts.view(len(images), self.channels, -1, 2))
+
+    def first_offsets(self, images: Tensor) -> Tensor:
+        """The posterior mean of each offset, if every particle looked like the finder."""
+        assert self.finder is not None
+        size, device = self.size, images.device
+        fits = irfft2(rfft2(images) * rfft2(self.finder).conj(), s=(size, size))
+        axis = torch.arange(size, dtype=torch.float32, device=device) - size // 2
+        prior = -(radii(size, device) / self.spread).square().float() / 2
+        p = (fits.roll((size // 2, size // 2), (1, 2)) + prior).flatten(1).softmax(1)
+        return p @ torch.cartesian_prod(axis, axis)
+
+    @cached_property
+    def _moved(self) -> dict[float, list[Tensor]]:
+        return {}
+
+    def scores_around(self, images: Tensor, step: float, score: Score) -> Tensor:
+        """``(n, 9)``: the log likelihood of each image if its particle lies at each `stencil` point."""
+        if step not in self._moved:  # Moving the functions is cheaper than moving every image.
+            self._moved[step] = [translate(self.functions, x[None]) for x in stencil(step, images.device)]
+        return torch.stack([score(self.project(images, x)) for x in self._moved[step]], 1)
+
+    def better_offsets(self, images: Tensor, offsets: Tensor, step: float, score: Score) -> Tensor:
+        """The posterior mean of each offset over a stencil around it."""
+        points = offsets[:, None] + stencil(step, images.device)
+        values = self.scores_around(translate(images, -offsets), step, score)
+        p = (values - points.square().sum(2) / (2 * self.spread**2)).softmax(1).float()
+        return (p[..., None] * points).sum(1)
+
+    def flat(self, signals: Tensor) -> Tensor:
+        return signals[0, 0, 0]
+
+    def shift_values(self, shifts: Tensor) -> Tensor:
+        return shifts * (360 / self.d)

@@ -1,0 +1,143 @@
+"""NumPy, PyTorch, HDF5, MATLAB and MRC files. Each reader gives the file's arrays by name.
+
+Memory maps are opened for each read, so that a long pass keeps no pages and a folder no handles.
+"""
+
+import math
+import pickle
+import shutil
+import tempfile
+import warnings
+import weakref
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mra_torch.data.formats.stored import Stored
+
+NUMERIC = "biufc"
+# A larger member of an .npz archive is unpacked to a temporary file, not into memory.
+ARCHIVE_MEMORY_BYTES = 1 << 26
+
+
+def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The shape, type and least size in bytes of an .npy stream."""
+    version = np.lib.format.read_magic(file)
+    reader = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    shape, _, dtype = reader(file)
+    return shape, dtype, file.tell() + math.prod(shape) * dtype.itemsize
+
+
+def npy(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        shape, dtype, size = _header(file)
+    if dtype.kind not in NUMERIC:
+        what = "pickled Python objects, which are never loaded" if dtype.hasobject else f"values of type {dtype}"
+        raise ValueError(f"it holds {what}. Save a rectangular array of numbers")
+    if path.stat().st_size < size:
+        raise ValueError(f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}")
+    return {"": Stored(shape, lambda where: np.load(path, mmap_mode="r", allow_pickle=False)[where])}
+
+
+def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
+    @cache
+    def unpacked() -> Stored:
+        with zipfile.ZipFile(path) as archive, archive.open(name) as member:
+            if archive.getinfo(name).file_size <= ARCHIVE_MEMORY_BYTES:
+                return Stored.of(np.lib.format.read_array(member, allow_pickle=False))
+            folder = Path(tempfile.mkdtemp(prefix="mra-"))
+            weakref.finalize(unpacked, shutil.rmtree, folder, ignore_errors=True)
+            with (folder / "array.npy").open("wb") as copy:
+                shutil.copyfileobj(member, copy, 1 << 22)
+        return npy(folder / "array.npy")[""]
+
+    return Stored(shape, lambda where: unpacked().read(where))
+
+
+def npz(path: Path) -> dict[str, Stored]:
+    found = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.endswith(".npy"):
+                with archive.open(name) as member:
+                    shape, dtype, _ = _header(member)
+                if dtype.kind in NUMERIC:
+                    found[name.removesuffix(".npy")] = _member(path, name, shape)
+    return found
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Stored]]:
+    """The numeric arrays inside dictionaries, lists and MATLAB structs."""
+    if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
+        value = {field: value[field].item() for field in value.dtype.names}
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{name}/{key}".lstrip("/"))
+    elif isinstance(value, torch.Tensor):
+        value = value.detach()
+        yield name, Stored(tuple(value.shape), lambda where: value[where].to(torch.promote_types(value.dtype, torch.float32)))
+    elif isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC:
+        yield name, Stored.of(value)
+
+
+def pytorch(path: Path) -> dict[str, Stored]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ValueError("it holds more than tensors, and such files are never loaded. Save tensors only") from None
+    return dict(_leaves(content))
+
+
+def hdf5(path: Path) -> dict[str, Stored]:
+    import h5py
+
+    def read(name: str, where: tuple[slice, ...]) -> Any:
+        with h5py.File(path, "r", locking=False) as file:
+            values = file[name][where]
+        return values["real"] + 1j * values["imag"] if values.dtype.names else values
+
+    found = {}
+
+    def visit(name: str, item: Any) -> None:
+        if not isinstance(item, h5py.Dataset) or name.startswith("#") or item.shape is None:
+            return
+        kind = item.attrs.get("MATLAB_class")
+        numeric = item.dtype.kind in NUMERIC or item.dtype.names == ("real", "imag")
+        if numeric and kind not in (b"char", "char"):
+            stored = Stored(item.shape, partial(read, name))
+            # MATLAB writes its arrays with the axes reversed.
+            found[name] = stored.transposed() if kind is not None or path.suffix.lower() == ".mat" else stored
+
+    with h5py.File(path, "r", locking=False) as file:
+        file.visititems(visit)
+    return found
+
+
+def matlab(path: Path) -> dict[str, Stored]:
+    import h5py
+    from scipy.io import loadmat
+
+    if h5py.is_hdf5(path):
+        return hdf5(path)
+    return dict(_leaves({k: v for k, v in loadmat(path).items() if not k.startswith("__")}))
+
+
+def mrc(path: Path) -> dict[str, Stored]:
+    import mrcfile
+
+    # Published stacks often break the standard in ways that do not touch the pixels.
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        with mrcfile.mmap(path, permissive=True) as file:
+            if file.data is None:
+                raise ValueError(f"it is truncated, or no MRC file ({complaints[-1].message})")
+            shape, dtype, offset = file.data.shape, file.data.dtype, file.data.offset
+            pixel = float(file.voxel_size.x)
+    shape = (math.prod(shape[:-2]), *shape[-2:])
+    known = math.isfinite(pixel) and pixel > 0
+    return {"": Stored(shape, lambda where: np.memmap(path, dtype, "r", offset, shape)[where], pixel_size=pixel if known else None)}

@@ -1,0 +1,163 @@
+"""RELION particle tables (3.0, and 3.1 and later), with the stacks that they point to."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.assignment import Assignment
+from mra_torch.basis.pixels import translation
+from mra_torch.data.formats.stored import Stored
+from mra_torch.data.reading import check_file, open_array, reading
+from mra_torch.data.source import Source, as_tensor, share
+from mra_torch.devices import CPU
+from mra_torch.errors import InputError
+
+try:
+    import starfile
+    from torch_ctf import calculate_ctf_2d
+except ImportError as error:
+    raise InputError(f"STAR files need {error.name}. In the project's folder, run: pip install '.[star]'") from None
+
+CTF_COLUMNS = ("rlnDefocusU", "rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast")
+
+
+class Particles(Source):
+    """The particles of a STAR file, moved by their origins and phase-flipped by their CTFs."""
+
+    def __init__(self, path: Path) -> None:
+        check_file(path)
+        self.path, self.name, self.dtype = path, str(path), torch.float32
+        with reading(path):
+            self.blocks = starfile.read(path, always_dict=True)
+            self.table = self._joined()
+            numbers, stacks = zip(*(name.rpartition("@")[::2] for name in self.table["rlnImageName"].astype(str)), strict=True)
+            self.numbers = np.array([int(number or 1) - 1 for number in numbers])
+            names, self.owners = np.unique(stacks, return_inverse=True)
+            self.stacks = [self._stack(name, self.numbers[self.owners == i]) for i, name in enumerate(names)]
+            if len(shapes := {stack.shape[1:] for stack in self.stacks}) > 1:
+                raise ValueError(f"its particles have different sizes: {sorted(shapes)}")
+            self.shape = (len(self.table), *shapes.pop())
+            self.pixel_size = self._pixel_size()
+            self.origins_yx = np.column_stack([self._origin(axis) for axis in "YX"])
+            self.flipped = self._needs_flipping()
+        self.notes = ("Particles are phase-flipped." if self.flipped.any() else "Particles are used without CTF correction.",)
+
+    def _joined(self) -> Any:
+        """The particles' block, with the values of each particle's optics group beside it."""
+        tables = {name: block for name, block in self.blocks.items() if hasattr(block, "columns")}
+        self.block = next((name for name, block in tables.items() if "rlnImageName" in block and len(block)), None)
+        if self.block is None:
+            raise ValueError("it has no table of particles with an rlnImageName column")
+        particles = tables.pop(self.block).copy()
+        if particles["rlnImageName"].isna().any() or particles.iloc[-1].isna().any():
+            raise ValueError("it is ragged or truncated: some particles lack values")
+        for name, block in self.blocks.items():
+            if name != self.block and "rlnOpticsGroup" in block and "rlnOpticsGroup" in particles:
+                groups = np.atleast_1d(block["rlnOpticsGroup"]).tolist()
+                if unknown := set(particles["rlnOpticsGroup"]) - set(groups):
+                    raise ValueError(f"it has particles in optics group {unknown.pop()}, which it does not define")
+                for column in set(block) - set(particles):
+                    particles[column] = particles["rlnOpticsGroup"].map(dict(zip(groups, np.atleast_1d(block[column]), strict=True)))
+        return particles
+
+    def _stack(self, name: str, numbers: np.ndarray) -> Stored:
+        """RELION's paths start at the project's folder, which is the file's own or one above it."""
+        here = self.path.absolute().parent
+        places = [folder / name for folder in (here, *here.parents[:3], Path())] + [here / Path(name).name]
+        if (found := next((place for place in places if place.is_file()), None)) is None:
+            raise ValueError(f"the stack {name} that it refers to is missing from {here} and the folders above")
+        stack = open_array(found)
+        if len(stack.shape) != 3 or not 0 <= numbers.min() <= numbers.max() < stack.shape[0]:
+            raise ValueError(f"it refers to images {numbers.min() + 1} to {numbers.max() + 1} of {found}, which has shape {stack.shape}")
+        return stack
+
+    def _column(self, name: str, default: Any = 0.0) -> np.ndarray:
+        values = self.table[name].to_numpy(float) if name in self.table else np.broadcast_to(default, len(self.table))
+        if not np.isfinite(values).all():
+            raise ValueError(f"the column {name} has values that are missing or not finite")
+        return values
+
+    def _pixel_size(self) -> float | None:
+        """The table's own, since those in stacks' headers are often wrong."""
+        if "rlnImagePixelSize" in self.table:
+            sizes = self._column("rlnImagePixelSize")
+        elif "rlnDetectorPixelSize" in self.table and "rlnMagnification" in self.table:
+            sizes = 1e4 * self._column("rlnDetectorPixelSize") / self._column("rlnMagnification")
+        else:
+            return None if self.stacks[0].pixel_size == 1 else self.stacks[0].pixel_size
+        if not 0 < sizes.max() < 1.01 * sizes.min():
+            raise ValueError(f"the pixel sizes in it run from {sizes.min():g} to {sizes.max():g} Å. Rescale the particles to one")
+        return float(sizes[0])
+
+    def _origin(self, axis: str) -> np.ndarray:
+        """In pixels, which RELION 3.1 replaced by Å."""
+        if f"rlnOrigin{axis}Angst" not in self.table:
+            return self._column(f"rlnOrigin{axis}")
+        if self.pixel_size is None:
+            raise ValueError("it gives origins in Å but no pixel size")
+        return self._column(f"rlnOrigin{axis}Angst") / self.pixel_size
+
+    def _needs_flipping(self) -> np.ndarray:
+        if "rlnDefocusU" not in self.table:
+            return np.zeros(len(self.table), bool)
+        missing = [name for name in CTF_COLUMNS if name not in self.table] + ["pixel size"] * (self.pixel_size is None)
+        if missing:
+            raise ValueError(f"it gives defocus values but no {missing[0]}, which the CTF needs")
+        u, angle = self._column("rlnDefocusU"), self._column("rlnDefocusAngle")
+        v = self._column("rlnDefocusV", u)
+        # torch-ctf takes µm, and needs the larger defocus first.
+        self.ctf = {
+            "defocus": (u + v) / 2e4,
+            "astigmatism": np.abs(u - v) / 2e4,
+            "astigmatism_angle": angle + 90 * (u < v),
+            "voltage": self._column("rlnVoltage"),
+            "spherical_aberration": self._column("rlnSphericalAberration"),
+            "amplitude_contrast": self._column("rlnAmplitudeContrast"),
+            "phase_shift": self._column("rlnPhaseShift"),
+            "pixel_size": np.full(len(u), self.pixel_size),
+        }
+        return self._column("rlnCtfDataArePhaseFlipped") == 0
+
+    def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
+        rows = share(len(self), part, parts)
+        for start in rows[::size]:
+            yield self._corrected(np.arange(start, min(start + size, rows.stop)))
+
+    def _corrected(self, rows: np.ndarray) -> Tensor:
+        owners, numbers = self.owners[rows], self.numbers[rows]
+        breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(numbers) != 1)) + 1
+        runs = zip(owners[np.r_[0, breaks]], np.split(numbers, breaks), strict=True)
+        images = torch.cat([as_tensor(self.stacks[i].read((slice(run[0], run[-1] + 1),))).float() for i, run in runs])
+        if not (self.flipped.any() or self.origins_yx.any()):
+            return images
+        shape = images.shape[1:]
+        factor = translation(torch.as_tensor(self.origins_yx[rows], dtype=torch.float32, device=CPU), shape)
+        if self.flipped.any():
+            with CPU:
+                values = {name: torch.tensor(x[rows], dtype=torch.float32) for name, x in self.ctf.items()}
+                ctf = calculate_ctf_2d(**values, image_shape=tuple(shape), rfft=True, fftshift=False)
+                factor = torch.where((ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None], -factor, factor)
+        return torch.fft.irfft2(torch.fft.rfft2(images) * factor, s=shape)
+
+    def origins(self, start: int, stop: int) -> list[str]:
+        return self.table["rlnImageName"].iloc[start:stop].astype(str).tolist()
+
+    def write(self, found: Assignment, path: Path) -> None:
+        """The same file with each particle's class (from 1; 0 if set aside), angle and origin."""
+        assert found.offsets is not None
+        particles = self.blocks[self.block].copy()
+        particles["rlnClassNumber"] = found.labels.numpy() + 1
+        particles["rlnAnglePsi"] = (found.shifts.numpy() + 180) % 360 - 180
+        particles["rlnMaxValueProbDistribution"] = found.probabilities.amax(1).numpy()
+        for name in {"rlnAngleRot", "rlnAngleTilt"} & set(particles):
+            particles[name] = 0.0  # they belonged with the old in-plane angle
+        in_angstrom = "rlnImagePixelSize" in self.table or "rlnOriginXAngst" in particles
+        unit, factor = ("Angst", self.pixel_size or math.nan) if in_angstrom else ("", 1.0)
+        for axis, origin in zip("YX", (self.origins_yx - found.offsets.numpy()).T, strict=True):
+            particles[f"rlnOrigin{axis}{unit}"] = origin * factor
+        starfile.write(self.blocks | {self.block: particles}, path)

@@ -1,0 +1,201 @@
+"""`read`: a file, a folder or a glob as one `Source`."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.data.columns import columns_to_skip
+from mra_torch.data.formats import binary, text
+from mra_torch.data.formats.stored import Stored
+from mra_torch.data.source import Source, as_tensor, share
+from mra_torch.errors import InputError, MRAError
+
+READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
+    ".npy": binary.npy,
+    ".npz": binary.npz,
+    ".mat": binary.matlab,
+    **dict.fromkeys((".pt", ".pth"), binary.pytorch),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), binary.hdf5),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".dat"), text.table),
+    **dict.fromkeys((".mrc", ".mrcs"), binary.mrc),
+}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a format's library raises into one message that names the file."""
+    try:
+        yield
+    except (MRAError, MemoryError):
+        raise
+    except Exception as error:
+        cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+        if not (cause.startswith(("it ", "line ", "the ")) or isinstance(error, FileNotFoundError | PermissionError)):
+            cause = f"it is truncated, damaged or not a {path.suffix} file ({cause[:200]})"
+        raise InputError(f"Cannot read {path}: {cause}.") from None
+
+
+def check_file(path: Path) -> None:
+    with reading(path), path.open("rb") as file:
+        start = file.read(40)
+        if not start:
+            raise ValueError("it is empty")
+        if start.startswith(b"version https://git-lfs"):
+            raise ValueError("it is a Git LFS pointer, not the data. Run `git lfs pull`")
+
+
+def open_array(path: Path, key: str | None = None, vectors: bool = False) -> Stored:
+    """The array named ``key``, or the only matrix (or, with ``vectors``, vector) in the file."""
+    check_file(path)
+    if (reader := READERS.get(path.suffix.lower())) is None:
+        raise InputError(f"Cannot read {path}: its extension is none of {', '.join(READERS)}, .star.")
+    with reading(path):
+        arrays = reader(path)
+    listed = ", ".join(f"{name!r} {x.shape}" if name else f"an array of shape {x.shape}" for name, x in list(arrays.items())[:30])
+    if key is not None and "" not in arrays:
+        if (found := arrays.get(str(key).lstrip("/"))) is None:
+            raise InputError(f"{path} has no array named {key!r}. It holds {listed or 'no arrays of numbers'}.")
+        arrays = {key: found}
+    for least in (2, 1) if vectors or key is not None or "" in arrays else (2,):
+        matrices = {k: x for k, x in arrays.items() if sum(size != 1 for size in x.shape) >= least and (vectors or len(x.shape) > 1)}
+        if len(matrices) > 1:
+            names = ", ".join(f"{name!r} {x.shape}" for name, x in list(matrices.items())[:30])
+            raise InputError(f"{path} holds several matrices: {names}. Choose one with data.key.")
+        if matrices and 0 in (shape := next(iter(matrices.values())).shape):
+            raise InputError(f"Cannot read {path}: it is empty, with shape {shape}.")
+        if matrices:
+            return matrices.popitem()[1]
+    raise InputError(f"Expected a matrix of observations in {path}, but it holds {listed or 'no arrays of numbers'}.")
+
+
+class FilePart:
+    """The observations of one file: its rows, or its columns, less the ``skipped`` columns."""
+
+    def __init__(self, path: Path, stored: Stored, skipped: Sequence[int], by_column: bool) -> None:
+        self.path, self.by_column = path, by_column
+        self.skipped = np.array(skipped, dtype=np.int64)
+        self.stored = stored.transposed() if by_column else stored
+        shape = list(self.stored.shape)
+        shape[0 if by_column else 1] -= len(skipped)
+        self.shape = tuple(shape)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        with reading(self.path):
+            if not len(self.skipped):
+                values = self.stored.read((slice(start, stop),))
+            elif not self.by_column:
+                values = np.delete(np.asarray(self.stored.read((slice(start, stop),))), self.skipped, 1)
+            else:
+                wanted = np.arange(start, stop)
+                wanted += np.searchsorted(self.skipped - np.arange(len(self.skipped)), wanted, "right")
+                values = self.stored.read((slice(wanted[0], wanted[-1] + 1),))[wanted - wanted[0]]
+            return as_tensor(values, str(self.path))
+
+
+class FileSource(Source):
+    """Files of observations, end to end."""
+
+    def __init__(self, name: str, parts: list[FilePart], notes: Sequence[str]) -> None:
+        self.name, self.parts, self.notes = name, parts, tuple(notes)
+        for part in parts:
+            if part.shape[1:] != parts[0].shape[1:] or 0 in part.shape:
+                raise InputError(
+                    f"{part.path} holds observations of shape {part.shape[1:]}"
+                    + (f", but {parts[0].path} holds {parts[0].shape[1:]}." if 0 not in part.shape else ", which is empty.")
+                )
+        self.starts = np.cumsum([0] + [part.shape[0] for part in parts])
+        self.shape = (int(self.starts[-1]), *parts[0].shape[1:])
+        self.dtype = reduce(torch.promote_types, [part.rows(0, 1).dtype for part in parts])
+        self.pixel_size = parts[0].stored.pixel_size
+
+    def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
+        rows = share(len(self), part, parts)
+        for start in rows[::size]:
+            stop, pieces = min(start + size, rows.stop), []
+            for i in range(np.searchsorted(self.starts, start, "right") - 1, np.searchsorted(self.starts, stop)):
+                first, last = self.starts[i : i + 2].tolist()
+                pieces.append(self.parts[i].rows(max(start, first) - first, min(stop, last) - first))
+            yield (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).to(self.dtype)
+
+    def origins(self, start: int, stop: int) -> list[str] | None:
+        owners = np.searchsorted(self.starts, np.arange(start, stop), "right") - 1
+        return [self.parts[i].path.name for i in owners] if len(self.parts) > 1 else None
+
+
+def find_files(path: Path) -> list[Path]:
+    """The file itself, or the readable files of a folder or a glob, with part2 before part10."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir() and not glob.has_magic(str(path)):
+        raise InputError(f"Cannot read {path}: there is no such file or folder.")
+    with reading(path):
+        listed = list(path.iterdir()) if path.is_dir() else [Path(x) for x in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    files = [x for x in listed if x.suffix.lower() in READERS and not x.name.startswith(".") and not x.is_dir()]
+    if not files:
+        raise InputError(f"Cannot read {path}: there is no file there that ends in {', '.join(READERS)}.")
+    return sorted(files, key=lambda x: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", str(x)))])
+
+
+def read(
+    path: str | Path,
+    key: str | None = None,
+    layout: str | None = None,
+    exclude: Sequence[int | str] | None = None,
+) -> Source:
+    """Open a file, a folder or a glob of files as one data set. Binary formats are read as needed.
+
+    Parameters
+    ----------
+    key
+        Which array to use, if a file holds several matrices.
+    layout
+        Whether observations are the ``"rows"`` or the ``"columns"``. A matrix that is wider than it
+        is tall needs it.
+    exclude
+        Columns to leave out, by heading or by number from 0. Those that are plainly an index, a
+        time or a label are always left out; the source's ``notes`` list them.
+    """
+    path = Path(path).expanduser()
+    if layout not in (None, "rows", "columns"):
+        raise InputError(f"data.layout must be rows or columns, got {layout!r}.")
+    if path.suffix.lower() == ".star":
+        from mra_torch.data.formats.star import Particles  # needs the optional packages
+
+        return Particles(path)
+    exclude = [exclude] if isinstance(exclude, int | str) else exclude
+    arrays = {file: open_array(file, key) for file in find_files(path)}
+    parts, notes = [], {}
+    for file, stored in arrays.items():
+        skipped = columns_to_skip(stored, str(file), exclude) if len(stored.shape) == 2 else {}
+        notes |= dict.fromkeys(f"Column {column} is left out: {why}." for column, why in skipped.items())
+        parts.append(FilePart(file, stored, list(skipped), layout == "columns"))
+    shapes = [part.shape for part in parts]
+    is_stack = len(shapes[0]) == 3 and (shapes[0][1] == shapes[0][2] or shapes[0][1] > 16)
+    if layout is None and not is_stack and all(1 < x[0] == shapes[0][0] < x[-1] for x in shapes):
+        raise InputError(
+            f"{parts[0].path} holds {shapes[0][0]} rows of {shapes[0][-1]} samples. If each column is an "
+            "observation, add data.layout=columns; otherwise add data.layout=rows."
+        )
+    return FileSource(str(path), parts, list(notes))
+
+
+def read_signals(path: str | Path, shape: tuple[int, ...], key: str | None = None, layout: str | None = None) -> Tensor:
+    """Known signals ``(K, *shape)`` from a file that holds them as rows, as columns or singly."""
+    path = Path(path).expanduser()
+    stored = open_array(path, key, vectors=True)
+    skipped = columns_to_skip(stored, str(path), ()) if len(stored.shape) == 2 and stored.header else {}
+    with reading(path):
+        values: Any = np.asarray(stored.read((slice(None),)))
+    values = np.delete(values, list(skipped), 1) if skipped else values
+    for candidate in (values.T, values) if layout == "columns" else (values, values.T):
+        if candidate.shape in (shape, (len(candidate), *shape)) and np.isfinite(candidate).all():
+            return as_tensor(candidate, str(path)).reshape(-1, *shape)
+    raise InputError(f"Expected {path} to hold finite signals of shape {shape}, got shape {values.shape}.")

@@ -1,0 +1,94 @@
+"""Shift-invariant features for a network."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.invariants.tables import Table, table
+from mra_torch.limits import check_range
+from mra_torch.nn.layer import RowLayer, invariants
+
+# The selection keeps triples with a factor at one of this many lowest frequencies. One would
+# determine a generic signal; more survive a weak coefficient.
+ANCHORS = 3
+
+
+def _selection(entries: Table) -> np.ndarray:
+    """The triples ``(j, k, −j − k)`` with ``j ≤ ANCHORS``, each once."""
+    d, channels = entries.d, entries.channels
+    j, k, a, b, c = np.indices((min(ANCHORS, d - 1), d, channels, channels, channels)).reshape(5, -1)
+    triples = np.column_stack([(j + 1) * channels + a, k * channels + b, (-j - 1 - k) % d * channels + c])
+    own, negated = entries.keys(triples)
+    return triples[np.unique(np.minimum(own, negated), return_index=True)[1]]
+
+
+class Invariants(RowLayer):
+    """The mean, power spectrum and bispectrum as real features: ``(..., d)`` to ``(..., output_size)``.
+
+    Parameters
+    ----------
+    sigma
+        A known noise level, whose bias is taken out of the power spectrum. The triples have none,
+        because those with a factor at frequency 0 are left out: they repeat the other features.
+    selective
+        Keep O(d) triples, not about ``d² / 12``.
+    fractional
+        Keep only what fractional shifts leave unchanged too.
+    normalize
+        Divide each row by its deviation, add the logarithm of that as a feature, and take the cube
+        root of large values. Features are then of order one in any units. Without it they are the
+        plain products, and can be averaged over rows.
+    """
+
+    index: Tensor
+    imaginary: Tensor
+    is_power: Tensor
+
+    def __init__(
+        self,
+        d: int,
+        channels: int | None = None,
+        *,
+        sigma: float | None = None,
+        selective: bool = False,
+        fractional: bool = False,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__(d, channels)
+        self.sigma = None if sigma is None else check_range("Invariants' sigma", sigma)
+        self.selective, self.fractional, self.normalize = selective, fractional, normalize
+        count = self.channels or 1
+        low = table(self.d, count, 2)
+        triples = _selection(low) if selective else table(self.d, count, 3).by_order[3]
+        index = np.concatenate([np.pad(low.by_order[2], ((0, 0), (0, 1)), constant_values=low.size), triples])
+        index = index[(index >= count).all(1)]
+        if fractional:
+            index = index[low.survival_of(index) == 1]
+        self.constant("index", index)
+        self.constant("imaginary", np.flatnonzero((np.sort(index, 1) != np.sort(low.negated[index], 1)).any(1)))
+        self.constant("is_power", (index[:, 2] == low.size) & (index[:, 1] == low.negated[index[:, 0]]))
+        self.output_size = count * (1 + normalize) + len(index) + len(self.imaginary)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = self.rows(x)
+        mean = rows.mean(-1, True)
+        rows, scale = rows - mean, torch.ones_like(mean)
+        if self.normalize:
+            # The second term keeps the rounding errors of a constant row from being magnified.
+            variance = rows.square().mean(-1, True) + 1e-8 * mean.square()
+            scale = torch.where(variance > 0, variance, 1).sqrt()
+        values = invariants(rows / scale, self.index)
+        real, imag = values.real.movedim(0, -1), values.imag.movedim(0, -1)
+        if self.sigma is not None:
+            bias = (self.sigma / scale[..., 0]).square().clamp_max(1e12)
+            real = real - bias.index_select(-1, self.index[:, 0] % scale.shape[-2]) * self.is_power
+        first = mean[..., 0]
+        if self.normalize:
+            shrink = torch.addcmul(1 + real * real, imag, imag).log().mul(-1 / 3).exp()
+            real, imag = real * shrink, imag * shrink
+            first = torch.cat([(mean / scale).asinh(), scale.log10()], -2)[..., 0]
+        return torch.cat([first, real, imag.index_select(-1, self.imaginary)], -1)
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={getattr(self, name)}" for name in ("sigma", "selective", "fractional", "normalize"))
+        return ", ".join([super().extra_repr(), *options, f"output_size={self.output_size}"])

@@ -1,0 +1,118 @@
+"""The model of multi-reference alignment as a layer with learnable parameters."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from mra_torch.errors import InputError
+from mra_torch.estimation.grid import Grid
+from mra_torch.estimation.likelihood import log_joint
+from mra_torch.estimation.model import Model
+from mra_torch.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.nn.layer import RowLayer, spectrum
+from mra_torch.result import Result
+from mra_torch.shifts import degrees_of_freedom
+
+
+class Mixture(RowLayer):
+    """K signals, uniformly shifted, in white noise: ``(..., d)`` to each row's log likelihood ``(...)``.
+
+    The parameters are ``signals``, ``logits`` (of the weights) and ``log_sigma`` (per channel).
+
+    Parameters
+    ----------
+    oversample
+        Shifts per sample. Above 1 they are fractional.
+    """
+
+    def __init__(
+        self, d: int, num_classes: int, channels: int | None = None, *, sigma: float = 1.0, oversample: int = 1
+    ) -> None:
+        super().__init__(d, channels)
+        self.num_classes = check_count("Mixture's num_classes", num_classes, 1, MAX_CLASSES)
+        self.oversample = check_count("Mixture's oversample", oversample, 1, 1024)
+        self.initial_sigma = check_range("Mixture's sigma", sigma, 1e-30)
+        self.signals = torch.nn.Parameter(torch.empty(self.num_classes, *self.row_shape))
+        self.logits = torch.nn.Parameter(torch.empty(self.num_classes))
+        self.log_sigma = torch.nn.Parameter(torch.empty(self.row_shape[:-1]))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # Faint signals give soft posteriors, so every class learns from the first step.
+        torch.nn.init.normal_(self.signals, std=2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5)
+        torch.nn.init.zeros_(self.logits)
+        torch.nn.init.constant_(self.log_sigma, math.log(self.initial_sigma))
+
+    @classmethod
+    def from_result(cls, result: Result) -> Self:
+        """A layer with the signals, weights and σ of ``result``, on its device and in its dtype."""
+        signals, model = result.signals, result.model
+        if signals.is_complex() or signals.shape[-1] != model.d or signals[0].numel() != len(model.noise) * model.d:
+            raise InputError(f"Mixture expected a result for real rows, got {signals.dtype} signals of shape {tuple(signals.shape)}.")
+        oversample = min(math.ceil((model.points or 1) / model.d), 1024)
+        with torch.random.fork_rng([]):
+            layer = cls(model.d, len(signals), signals.shape[1] if signals.ndim == 3 else None, oversample=oversample)
+        sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std()).expand(layer.row_shape[:-1] or (1,))
+        state = {"signals": signals, "logits": result.weights.clamp_min(1e-12).log(), "log_sigma": sigma.log().reshape(layer.log_sigma.shape)}
+        layer.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
+        return layer
+
+    @property
+    def weights(self) -> Tensor:
+        return self.logits.softmax(0)
+
+    @property
+    def sigma(self) -> Tensor:
+        return self.log_sigma.exp()
+
+    def _scored(self, x: Tensor) -> tuple[Tensor, Grid, Tensor]:
+        """The log joint ``(..., K, shifts)``, with the grid and the signals ``(K, C, d)``."""
+        rows, signals = self.rows(x), self.rows(self.signals)
+        dtype = torch.promote_types(rows.dtype, signals.dtype)
+        rows, signals, log_sigma = rows.to(dtype), signals.to(dtype), self.log_sigma.to(dtype).reshape(-1, 1)
+        # Residuals are differences of norms, which a large common offset would swamp.
+        offset, scale = signals.mean((0, 2))[:, None], (-log_sigma).exp()
+        degrees = degrees_of_freedom(self.d, x.device).to(dtype).expand(len(scale), -1)
+        points = self.oversample * self.d
+        model = Model(
+            self.d,
+            spectrum((signals - offset) * scale),
+            self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny),
+            torch.ones_like(degrees),
+            degrees,
+            points if self.oversample > 1 else None,
+        )
+        grid = Grid(self.d, points, dtype, x.device, dense=False)
+        return log_joint(spectrum((rows - offset) * scale), model, grid) - self.d * log_sigma.sum(), grid, signals
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._scored(x)[0].logsumexp((-2, -1))
+
+    def posterior(self, x: Tensor) -> Tensor:
+        """``(..., K, oversample · d)``: the probability of each class and shift together."""
+        joint = self._scored(x)[0]
+        return joint.flatten(-2).softmax(-1).view_as(joint)
+
+    def class_posterior(self, x: Tensor) -> Tensor:
+        """``(..., K)``."""
+        return self.posterior(x).sum(-1)
+
+    def shift_posterior(self, x: Tensor) -> Tensor:
+        """``(..., oversample · d)``."""
+        return self.posterior(x).sum(-2)
+
+    def align(self, x: Tensor) -> Tensor:
+        """Each row shifted back onto its signal, averaged over the posterior; shaped like ``x``."""
+        turns = torch.fft.rfft(self.shift_posterior(x))[..., None, : self.d // 2 + 1]
+        return self.unchannelled(torch.fft.irfft(torch.fft.rfft(self.rows(x)) * turns.conj(), n=self.d))
+
+    def denoise(self, x: Tensor) -> Tensor:
+        """The posterior mean of each row without its noise, at the row's own shift."""
+        turns = torch.fft.rfft(self.posterior(x))[..., None, : self.d // 2 + 1]
+        clean = (torch.fft.rfft(self.rows(self.signals)) * turns).sum(-3)
+        return self.unchannelled(torch.fft.irfft(clean, n=self.d))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, num_classes={self.num_classes}, oversample={self.oversample}"
