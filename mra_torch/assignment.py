@@ -1,5 +1,6 @@
 """Labelling observations with a fitted model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from mra_torch.data.source import Source
 from mra_torch.data.team import moved
 from mra_torch.devices import chunk_rows, full_precision, resolve_device
 from mra_torch.errors import InputError
-from mra_torch.estimation.likelihood import Likelihood
+from mra_torch.estimation.likelihood import BITS, Likelihood
 from mra_torch.estimation.model import Model
 
 
@@ -27,12 +28,10 @@ class Assignment:
     offsets: Tensor | None = None  # (n, 2), for images: pixels from the box's centre, as (y, x)
 
 
-def scorer(likelihood: Likelihood) -> Score:
-    def score(rows: Tensor) -> Tensor:
-        posteriors = map(likelihood.posterior, likelihood.chunks([rows]))
-        return torch.cat([likelihood.row_likelihood(posterior) for posterior in posteriors])
-
-    return score
+def scorer(model: Model) -> Score:
+    """Readings of one image hold different noise, so each is scored against its noise alone."""
+    likelihood = Likelihood(model.but(tail=math.inf))
+    return lambda rows: torch.cat([likelihood.posterior(x).evidence for x in likelihood.chunks([rows])]) / BITS
 
 
 def classify(likelihood: Likelihood, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,7 +51,7 @@ def classify(likelihood: Likelihood, rows: Tensor) -> tuple[Tensor, Tensor, Tens
 
 def assign_chunk(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> Assignment:
     """``width`` is the number of classes, spare ones included."""
-    coefficients, faults, offsets = basis.read(chunk, scorer(likelihood))
+    coefficients, faults, offsets = basis.read(chunk, scorer(likelihood.model))
     rows = torch.where((faults == 0)[:, None, None], coefficients, 0)
     parts = [classify(likelihood, part) for part in likelihood.chunks([rows])]
     labels, shifts, probabilities = map(torch.cat, zip(*parts, strict=True))

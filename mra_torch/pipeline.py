@@ -96,7 +96,7 @@ def recover(
     request.check_feasible(method, classes, channels, d, checked, team.device)
     if start is not None and method in ("jennrich", "cp"):
         raise InputError(f"method={method} takes no start.")
-    run = Run(Description(method, classes, dtype, home, levels), checked, seed, start, Announcer(callback))
+    run = Run(Description(method, classes, dtype, home, levels), checked, seed, start, Announcer(callback, classes))
     with torch.no_grad(), full_precision():
         if isinstance(data, Moments):
             return run.on_moments(data, team.device)

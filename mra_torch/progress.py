@@ -1,5 +1,6 @@
 """What a callback is told while a run goes on."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +26,8 @@ Callback = Callable[[Progress], object]
 class Announcer:
     """The listener that turns the stages' models into `Progress` events."""
 
-    def __init__(self, callback: Callback | None) -> None:
+    def __init__(self, callback: Callback | None, num_classes: int | None) -> None:
+        self.most = num_classes or math.inf  # A search tries more classes than it keeps.
         self.callback, self.name, self.step = callback, "reading", 0
         self.describe: Callable[[Model, str], Result] | None = None  # once the basis is known
 
@@ -41,7 +43,7 @@ class Announcer:
             self.callback(Progress(self.name, self.step, read=share))
 
     def _announce(self, model: Model, objective: float | None) -> None:
-        if self.callback is not None and self.describe is not None:
+        if self.callback is not None and self.describe is not None and model.num_classes <= self.most:
             self.step += 1
             result = self.describe(model, self.name)
             self.callback(Progress(self.name, self.step, result, objective, objective is None))

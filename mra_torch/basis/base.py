@@ -12,7 +12,7 @@ from torch import Tensor
 # Why a row is set aside, in the order of the codes 1, 2, 3. Code 0 is a usable row.
 FAULTS = ("not_finite", "dead", "junk")
 
-# The log likelihood of each row of coefficients.
+# For each row of coefficients, the log of how much likelier the model makes it than noise does.
 Score = Callable[[Tensor], Tensor]
 
 

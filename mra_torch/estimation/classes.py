@@ -11,9 +11,8 @@ from torch.fft import irfft
 
 from mra_torch.estimation.fit import Fit
 from mra_torch.estimation.model import Model
-from mra_torch.estimation.outcome import WANTED_ERROR, Outcome
+from mra_torch.estimation.outcome import WANTED_ERROR, Outcome, relative_error
 from mra_torch.estimation.solver import Solver
-from mra_torch.estimation.uncertainty import relative_error
 from mra_torch.metrics import rho
 
 T = TypeVar("T")

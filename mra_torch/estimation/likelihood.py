@@ -116,16 +116,27 @@ class Likelihood:
                 for chunk in block.tensor_split(-(-len(block) // self.rows)):
                     yield chunk.to(self.templates.dtype)
 
-    def posterior(self, rows: Tensor) -> Posterior:
+    def logits(self, rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The log posterior in bits up to a constant, ``1 + residual / ν``, and the rows' squares."""
         squares = torch.view_as_real(rows).flatten(1).square()
-        logits, tail = correlate(rows, self.templates, self.grid), self.model.tail
+        fits, tail = correlate(rows, self.templates, self.grid), self.model.tail
         if self.gaussian:
-            logits += self.offsets
-        else:
-            # 1 + residual / ν
-            stretch = logits.add_(self.norms).add_((squares @ self.precision / tail)[:, None, None])
-            exponent = (tail + self.model.size) / 2
-            logits = stretch.clamp_min_(1).log2().mul_(-exponent).add_(self.offsets)
+            return fits.add_(self.offsets), None, squares
+        stretch = fits.add_(self.norms).add_((squares @ self.precision / tail)[:, None, None]).clamp_min_(1)
+        return stretch.log2().mul_(-(tail + self.model.size) / 2).add_(self.offsets), stretch, squares
+
+    def class_odds(self, rows: Tensor) -> Tensor:
+        """``(n, K)``: each class's posterior over the best one's, however small."""
+        found = []
+        for chunk in self.chunks([rows]):
+            logits = self.logits(chunk)[0]
+            top = logits.amax(2)
+            found.append(logits.sub_(top[..., None]).clamp_min_(self.floor).exp2_().sum(2).log2() + top)
+        bits = torch.cat(found).double()
+        return (bits - bits.amax(1, True)).clamp_min(-900).exp2()
+
+    def posterior(self, rows: Tensor) -> Posterior:
+        logits, stretch, squares = self.logits(rows)
         top = logits.flatten(1).amax(1)
         logits -= top[:, None, None]
         if self.hard:
@@ -134,7 +145,7 @@ class Likelihood:
         else:
             odds = logits.clamp_min_(self.floor).exp2_()
         total = odds.flatten(1).sum(1)
-        pull = odds if self.gaussian else (odds / stretch).mul_(2 * exponent / tail)
+        pull = odds if stretch is None else (odds / stretch).mul_(1 + self.model.size / self.model.tail)
         return Posterior(odds, total, pull, total.log2().add_(top), squares)
 
     def row_likelihood(self, posterior: Posterior) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from mra_torch.devices import generator, normal
 from mra_torch.estimation.grid import regridded
 from mra_torch.estimation.information import draw
 from mra_torch.estimation.likelihood import Likelihood
 from mra_torch.estimation.model import power
 from mra_torch.estimation.moment_fit import Solution
-from mra_torch.estimation.outcome import Errors, Outcome, has_signal
+from mra_torch.estimation.outcome import Errors, Outcome, has_signal, near_the_floor
 from mra_torch.estimation.survey import SIGNIFICANT
 from mra_torch.invariants.corrections import debias
 from mra_torch.invariants.products import products, unfold
@@ -32,8 +33,8 @@ def _pinned(solution: Solution, unknowns: Tensor, matrix: Tensor) -> Tensor:
     return matrix + held.T @ held * matrix.diagonal()[: problem.sizes[0]].median()
 
 
-def sampling_modes(solution: Solution, seed: int) -> tuple[Tensor, float]:
-    """How the fit moves with each of some rows drawn from it, and its effective parameters."""
+def sampling_modes(solution: Solution, seed: int) -> Tensor:
+    """How the fit moves with each of some rows drawn from it."""
     fit, problem = solution.fit, solution.fit.problem
     count = min(max(DRAWN_VALUES // len(problem.moments), FEWEST_DRAWS), MOST_DRAWS)
     model = regridded(solution.model)
@@ -50,9 +51,8 @@ def sampling_modes(solution: Solution, seed: int) -> tuple[Tensor, float]:
     matrix = _pinned(solution, solution.unknowns, matrix[0])
     inverse = torch.linalg.inv(matrix + torch.diag(ridge + 1e-12 * matrix.diagonal().mean()))
     # What the prior decides is as uncertain as the prior.
-    random = torch.sign(pulls[0].flip(0).roll(1, 1)) * (ridge[:, None] / count).sqrt()
-    effective = len(ridge) - float(inverse.diagonal() @ ridge)
-    return _as_modes(solution, (inverse @ (pulls[0] + random)).T), effective
+    random = normal(pulls.shape[1:], generator(seed, 9), ridge.device) * (ridge[:, None] / count).sqrt()
+    return _as_modes(solution, (inverse @ (pulls[0] + random)).T)
 
 
 def blind_modes(solution: Solution) -> Tensor | None:
@@ -94,18 +94,21 @@ def cost_of_noise(solution: Solution) -> float:
 
 def conclude_moments(solution: Solution, seed: int) -> Outcome:
     model, problem = solution.model, solution.fit.problem
-    modes, effective = sampling_modes(solution, seed)
+    modes = sampling_modes(solution, seed)
     # A misfit beyond sampling error means that the model is off by as much.
     modes = modes * (1 if solution.explains else max(solution.cost / problem.degrees, 1) ** 0.5)
     blind = blind_modes(solution)
-    modes = modes if blind is None else torch.cat([modes, blind], 1)
-    errors = Errors(modes, torch.zeros_like(model.signals.real))
+    data, errors = solution.fit.data, Errors(modes, torch.zeros_like(model.signals.real))
+    if blind is None:
+        model, errors = near_the_floor(model, errors, data.count, solution.fit.prior)
+    else:
+        errors = Errors(torch.cat([modes, blind], 1), errors.diagonal)
     gain = (cost_of_noise(solution) - solution.cost) / 2
     exact = solution.cost < 1e-6 * gain
     return Outcome(
         model,
         errors.without_sliding(model.with_means(True)),
         solution.converged,
-        found_signal=exact or has_signal(gain, effective),
+        found_signal=exact or has_signal(model, gain, data.null.noise, data.count),
         undetermined=blind is not None,
     )

@@ -14,9 +14,43 @@ from mra_torch.shifts import canonical_shift, degrees_of_freedom, phases
 TOO_FEW_ERROR, WANTED_ERROR = 0.2, 0.1
 
 
-def has_signal(gain: float, parameters: float) -> bool:
-    """Whether ``gain`` nats over no signal is more than ``parameters`` would find in pure noise."""
-    return gain > 1.2 * parameters + 8
+# Fitted to pure noise, the model finds summits whose curvature claims about this relative error.
+NOISE_ERROR = 0.43
+
+
+def has_signal(model: Model, gain: float, spectrum: Tensor, count: float) -> bool:
+    """Whether ``count`` rows with this power ``spectrum (C, F)`` are more than the model's noise.
+
+    A fit to pure noise gains up to 1.4 nats per parameter. A signal too weak to ``gain`` more than
+    that still shows in the spectrum, unless the noise is allowed a spectrum of its own.
+    """
+    if gain > 2 * model.size * model.num_classes + 10:
+        return True
+    varying = model.with_means(False)
+    ratios = (spectrum / varying.whitened(spectrum).clamp_min(1e-300)).clamp_min(1e-300)
+    statistic = count * (varying.degrees * (ratios - 1 - ratios.log())).sum() / 2
+    freed = ((varying.degrees > 0).sum() - len(spectrum)).clamp_min(1).double()
+    return not model.coloured and float(torch.special.gammaincc(freed / 2, statistic)) < 1e-4
+
+
+def relative_error(model: Model, variance: Tensor) -> float:
+    """The error that coefficients with this ``variance (K, C, F)`` amount to."""
+    size = (power(model.signals) * model.degrees).sum().clamp_min(1e-300)
+    return float(((variance * model.degrees).sum() / size).sqrt())
+
+
+def near_the_floor(model: Model, errors: "Errors", count: float, shrink: bool) -> tuple[Model, "Errors"]:
+    """Allow for the other summits that a quadratic approximation does not see.
+
+    They matter as the error that comes from not knowing the shifts nears ``NOISE_ERROR``.
+    """
+    variance = errors.by_coefficient
+    aligned = variance.minimum(model.noise / (count * model.weights[:, None, None]))
+    error = relative_error(model, variance - aligned)
+    factor = max(1 / max(1 - (error / NOISE_ERROR) ** 2, error**2), 1)
+    signals = model.signals.clone()
+    signals[..., 1:] *= 1 - shrink * error**2 * (factor - 1) / 2
+    return model.but(signals=signals), Errors(errors.modes * factor**0.5, errors.diagonal * factor)
 
 
 @dataclass(frozen=True)

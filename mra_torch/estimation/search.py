@@ -15,7 +15,7 @@ from mra_torch.estimation.em import maximise, misfit
 from mra_torch.estimation.grid import regridded
 from mra_torch.estimation.likelihood import Likelihood, statistics
 from mra_torch.estimation.model import Model, Report, power
-from mra_torch.estimation.structure import class_likelihoods, residuals, tail_of
+from mra_torch.estimation.structure import residuals, tail_of
 
 # Grid points per turn of the typical frequency: rounding a shift then leaves 0.4% of the power.
 POINTS_PER_TURN = 28
@@ -79,20 +79,16 @@ class Search:
 
     def prune(self, model: Model, num_classes: int) -> Model:
         """Drop the classes whose rows the others explain best, one at a time."""
+        odds = Likelihood(model).class_odds(self.pilot) / model.weights
         while model.num_classes > num_classes:
-            values = class_likelihoods(self.pilot, model).double()
-            odds = (values - values.amax(1, True)).clamp_min(-600).exp()
             # Row j holds the weights without class j, which two EM steps hand to its neighbours.
-            count = model.num_classes
-            without = 1 - torch.eye(count, len(model), dtype=odds.dtype, device=odds.device)
+            without = 1 - torch.eye(model.num_classes, len(model), dtype=odds.dtype, device=odds.device)
             weights = model.weights * without
             for _ in range(2):
                 weights = weights * ((odds @ weights.T).reciprocal().T @ odds) / len(odds)
             dropped = int((odds @ weights.T).log().sum(0).argmax())
             kept = [k for k in range(len(model)) if k != dropped]
-            model = model.but(weights=weights[dropped].clamp_min(1e-9)).select(kept)
-            if model.num_classes > num_classes:  # the heir moves to the middle of what it inherits
-                model = self.polish(model, 1)[0]
+            model, odds = model.but(weights=weights[dropped].clamp_min(1e-9)).select(kept), odds[:, kept]
         return model
 
     def first(self, null: Model, num_classes: int) -> tuple[Model, float]:

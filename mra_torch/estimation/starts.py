@@ -24,7 +24,7 @@ from mra_torch.invariants.tables import table
 # Unknowns up to which the moment fit is tried first, and up to which it is worth waiting for.
 QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
 # The search begins with this many rows per class: fewer, the longer they are.
-FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 16
+FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 
 
 class Starts:
@@ -115,7 +115,8 @@ class Starts:
             candidates = [] if model is None else [self._loosened(model, roomy)]
             if model is None or size > 2 * MOST_PILOT_ROWS * num_classes:
                 # Smooth signals show best against white noise, others once colour is taken out.
-                peaked = roomy and float((band.noise[:, 1:].amax(1) / band.noise[:, 1:].median(1).values).max()) > 6
+                spectrum = band.noise[:, 1:][band.degrees[:, 1:] > 0]
+                peaked = roomy and bool(spectrum.max() > 6 * spectrum.median())
                 nulls = [null.with_white_noise(), null] if peaked else [null]
                 found = max((search.first(x, num_classes) for x in nulls), key=lambda x: x[1])
                 candidates.append(found[0].but(coloured=roomy))

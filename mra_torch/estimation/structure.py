@@ -22,17 +22,6 @@ TEST_ROWS = 2000
 BASELINE_FACTOR = 2.0
 
 
-def class_likelihoods(rows: Tensor, model: Model) -> Tensor:
-    """``(n, K)``: the log likelihood of each row if it belongs to each class."""
-    found = []
-    # A posterior is cut off far below its peak, so each class is scored alone.
-    for k in range(len(model)):
-        likelihood = Likelihood(model.select([k]))
-        values = [likelihood.row_likelihood(likelihood.posterior(x)) for x in likelihood.chunks([rows])]
-        found.append(torch.cat(values))
-    return torch.stack(found, 1)
-
-
 def residuals(rows: Tensor, model: Model) -> Tensor:
     """Each row's squared distance from the model, in units of the noise."""
     model = model.but(tail=math.inf)
@@ -58,9 +47,8 @@ def with_class_means(rows: Tensor, model: Model) -> Model:
     Regressing on the posteriors is unbiased however uncertain they are. Classes keep a common
     mean unless the difference stands out from the baselines.
     """
-    likelihood = Likelihood(model)
-    posteriors = [likelihood.posterior(chunk) for chunk in likelihood.chunks([rows])]
-    p = torch.cat([x.odds.sum(2) / x.total[:, None] for x in posteriors]).double()
+    odds = Likelihood(model).class_odds(rows)
+    p = odds / odds.sum(1, True)
     means = rows[:, :, 0].real.double()
     centre, gram = means.mean(0), p.T @ p
     ridge = 1e-9 * len(p) * torch.eye(len(model), dtype=p.dtype, device=p.device)

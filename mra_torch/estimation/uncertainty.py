@@ -13,7 +13,7 @@ from mra_torch.estimation.fit import Fit
 from mra_torch.estimation.information import Inverse
 from mra_torch.estimation.likelihood import log_normaliser, statistics
 from mra_torch.estimation.model import NOISE_FLOOR, Model, power
-from mra_torch.estimation.outcome import TOO_FEW_ERROR, WANTED_ERROR, Errors, Outcome, has_signal
+from mra_torch.estimation.outcome import TOO_FEW_ERROR, WANTED_ERROR, Errors, Outcome, has_signal, near_the_floor, relative_error
 
 
 def errors_of(covariance: Inverse, model: Model) -> Errors:
@@ -29,12 +29,6 @@ def errors_of(covariance: Inverse, model: Model) -> Errors:
     modes = roots.new_zeros((classes, width, per_class)).index_copy_(2, covariance.core[:width], roots.mT)
     diagonal = parameters.split(covariance.diagonal, model)[0].sum(-1)
     return Errors(torch.view_as_complex(modes.view(classes, width, *model.noise.shape, 2)), diagonal)
-
-
-def relative_error(model: Model, variance: Tensor) -> float:
-    """The error that coefficients with this ``variance (K, C, F)`` amount to."""
-    size = (power(model.signals) * model.degrees).sum().clamp_min(1e-300)
-    return float(((variance * model.degrees).sum() / size).sqrt())
 
 
 def posterior_mean(model: Model, errors: Errors) -> Model:
@@ -95,12 +89,14 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
         errors = replace(errors, modes=torch.cat([errors.modes, torch.view_as_complex(step)[:, None]], 1))
     inflation = max(noise_ratio(fit), 1) if model.known_noise else 1
     errors = Errors(errors.modes * inflation**0.5, errors.diagonal * inflation).without_sliding(model)
+    shrink, stats = fit.prior is not None, fit.stats
+    model, errors = near_the_floor(posterior_mean(model, errors) if shrink else model, errors, fit.count, shrink)
     too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR
     return Outcome(
-        model if fit.prior is None else posterior_mean(model, errors),
+        model,
         errors,
         fit.converged,
-        found_signal=has_signal(gain_over_noise(rows, fit), fit.effective_parameters),
-        log_likelihood=float(fit.stats.log_likelihood) / fit.count,
+        found_signal=has_signal(model, gain_over_noise(rows, fit), stats.power / stats.count, fit.count),
+        log_likelihood=float(stats.log_likelihood) / fit.count,
         more_rows=more_rows(fit) if too_few else None,
     )

@@ -74,7 +74,7 @@ def detail_sums(shard: Shard, pixels: PixelBasis, model: Model, detail: int) -> 
             if not len(images := images[faults == 0]):
                 continue
             background.add_(levelled(chunk)[1][faults == 0].double().sum())
-            compressed, offsets = pixels.centred(resample(images, pixels.size), scorer(Likelihood(model)))
+            compressed, offsets = pixels.centred(resample(images, pixels.size), scorer(model))
             images = resample(images, detail)
             if pixels.finder is not None:
                 images = translate(images, offsets * (-detail / pixels.size))

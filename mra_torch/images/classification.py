@@ -67,14 +67,21 @@ class Classification:
         sums.aligned[model.num_classes :] = 0
         return sums
 
-    def run(self, num_classes: int | None, centring: str) -> Outcome:
+    def as_sums(self, views: Tensor, weights: Tensor) -> Sums:
+        """Class images, cropped and scaled, as if they had been averaged here."""
+        averages = self.basis(views).to(torch.complex128)
+        if self.empty_picks:
+            averages, weights = torch.cat([averages, 0 * averages[:1]]), torch.cat([weights, weights[-1:]])
+        return Sums(averages, torch.ones_like(weights), weights * len(self.images), self.noise)
+
+    def run(self, num_classes: int | None, centring: str, start: Sums | None) -> Outcome:
         working = num_classes or min(CLASSES_FOR_CENTRING, max(1, len(self.images) // 50))
-        outcome = self.fit(working)
+        outcome = self.fit(working, start)
         sums = self.sums(outcome.model)
         stale = self._update_noise(sums)
         if centring == "always" or (centring == "auto" and self._is_off_centre(outcome.model)):
             self._precentre()
-            outcome = self.fit(working)
+            outcome = self.fit(working, start)
             for step in CENTRING_STEPS:
                 sums = self.sums(outcome.model)
                 self._update_noise(sums)
@@ -86,7 +93,7 @@ class Classification:
 
     def _update_noise(self, sums: Sums) -> bool:
         """Take the noise from the residuals. Returns whether that changed it much."""
-        present = self.basis.zeros > 0
+        present = self.basis.degrees == 2  # Levelling adds noise to the functions that do not turn.
         noise = radial_profile(sums.noise, self.basis, present)
         noise = noise.maximum(NOISE_FLOOR * self.covariances.max())
         ratio, self.noise = (noise / self.noise)[present], noise
@@ -94,7 +101,7 @@ class Classification:
 
     def _is_off_centre(self, model: Model) -> bool:
         """Whether some spread of offsets explains the images better than none."""
-        values = self.pixels.scores_around(self.images[:TEST_IMAGES], TEST_STEP, scorer(Likelihood(model)))
+        values = self.pixels.scores_around(self.images[:TEST_IMAGES], TEST_STEP, scorer(model))
         distances = stencil(TEST_STEP, model.device).square().sum(1)
         priors = torch.stack([(-distances / (2 * spread**2)).log_softmax(0) for spread in (0.7, 1.5)])
         gains = (values[:, None] + priors).logsumexp(2) - values[:, 4:5]
@@ -112,7 +119,7 @@ class Classification:
             self._expand()
 
     def _recentre(self, model: Model, step: float) -> None:
-        chunks, score = zip(self.images.split(self.rows), self.offsets.split(self.rows), strict=True), scorer(Likelihood(model))
+        chunks, score = zip(self.images.split(self.rows), self.offsets.split(self.rows), strict=True), scorer(model)
         self.offsets = torch.cat([self.pixels.better_offsets(x, offsets, step, score) for x, offsets in chunks])
         # A posterior mean is closer to zero than the truth, by about half a pixel's deviation.
         self.pixels = replace(self.pixels, spread=float(self.offsets.square().mean() + 0.25) ** 0.5)

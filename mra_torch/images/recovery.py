@@ -47,6 +47,7 @@ def recover_images(
     detail: int = 129,
     centring: str = "auto",
     empty_picks: bool = True,
+    start: Result | None = None,
     group: Any = None,
     **options: Any,
 ) -> Result:
@@ -72,7 +73,9 @@ def recover_images(
         raise InputError(f"centring must be one of auto, always, never, got {centring!r}.")
     crop, detail = (min(check_count(name, x, SMALLEST_BOX, MAX_CROP), box) for name, x in (("crop", crop), ("detail", detail)))
     _check_count(source, len(source), classes)
-    team, announcer = Team(resolve_device(device, source.device), group), Announcer(callback)
+    if start is not None and not (isinstance(getattr(start, "basis", None), PixelBasis) and start.basis.shape == (box, box)):
+        raise InputError(f"start must be a Result for images of {box} × {box} pixels, got {start!r}.")
+    team, announcer = Team(resolve_device(device, source.device), group), Announcer(callback, classes)
     count = min(len(source), max(SAMPLE_IMAGES, SAMPLE_PER_CLASS * (classes or 1)))
     check_memory(f"Classifying {source.name}", 14.0 * count * crop**2 + 3.0 * detail**4, team.device, "Lower crop or detail.")
     job = Job(Options.of(options, **FIXED), check_count("seed", seed, -(2**63), 2**64), listener=announcer)
@@ -80,7 +83,7 @@ def recover_images(
     run = ImageRun(source, team, job, announcer, description, max(detail, crop))
     team.shard = Shard(source, team, announcer.on_read)
     with torch.no_grad(), full_precision():
-        return moved(team.run(lambda: run(count, crop, centring, empty_picks)), source.device)
+        return moved(team.run(lambda: run(count, crop, centring, empty_picks, start)), source.device)
 
 
 def _check_count(source: Source, count: int, classes: int | None) -> None:
@@ -102,12 +105,17 @@ class ImageRun:
     description: Description
     detail: int
 
-    def __call__(self, count: int, crop: int, centring: str, empty_picks: bool) -> Result:
+    def __call__(self, count: int, crop: int, centring: str, empty_picks: bool, start: Result | None) -> Result:
         images, pixels = self._sample(count, crop)
         _check_count(self.source, len(images), self.description.num_classes)
         state = Classification(images, pixels, self.job, empty_picks)
         self.announcer.describe = lambda model, stage: self._preview(model, state)
-        outcome = state.run(self.description.num_classes, centring).in_canonical_form()
+        first = None
+        if start is not None:
+            used = start.model.num_classes
+            views = resample(levelled(start.signals[:used].to(images.device))[0] / pixels.scale, crop)
+            first = state.as_sums(views.float(), start.weights[:used].to(state.noise))
+        outcome = state.run(self.description.num_classes, centring, first).in_canonical_form()
         pixels, self.announcer.describe = state.pixels, None
         del images, state.images, state.full
         self.announcer.stage("averages")
