@@ -1,7 +1,7 @@
 """Labelling observations with a fitted model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,11 @@ class Assignment:
     shifts: Tensor  # (n,): the row is about ``roll(signal, shift)``; for images, degrees
     probabilities: Tensor  # (n, K): of each class
     offsets: Tensor | None = None  # (n, 2), for images: pixels from the box's centre, as (y, x)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Assignment"]) -> "Assignment":
+        columns: Any = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(torch.cat(column) for column in columns if column[0] is not None))
 
 
 def scorer(model: Model) -> Score:

@@ -54,9 +54,7 @@ class Result:
 
     def assign(self, observations: Any, device: Any = None) -> Assignment:
         """The class and shift of each observation, which need not be those that were fitted."""
-        parts = list(self.assignments(observations, device))
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return Assignment(*(None if x[0] is None else torch.cat(x) for x in columns))  # type: ignore[arg-type]
+        return Assignment.joined(self.assignments(observations, device))
 
     def assignments(self, observations: Any, device: Any = None) -> Iterator[Assignment]:
         """`assign`, a chunk at a time, for data of any size."""

@@ -78,7 +78,7 @@ class Simulation(Source):
     """The rows that `simulate` would return, drawn afresh on every pass so that any n fits."""
 
     def __init__(
-        self, signals: Any, n: int, sigma: float, weights: Any = None, seed: int = 0, **flaws: Any
+        self, signals: Any, n: float, sigma: float, weights: Any = None, seed: int = 0, **flaws: Any
     ) -> None:
         self.signals = check_signals(signals)
         self.sigma = check_range("sigma", sigma)
@@ -154,7 +154,7 @@ def colour(noise: Tensor, correlation: float) -> Tensor:
 
 
 def simulate(
-    signals: Any, n: int, sigma: float, weights: Any = None, seed: int = 0, **flaws: Any
+    signals: Any, n: float, sigma: float, weights: Any = None, seed: int = 0, **flaws: Any
 ) -> Sample:
     """Draw ``y = R(l) θ[k] + σ ξ``, ``n`` times, on the device and in the dtype of ``signals``.
 

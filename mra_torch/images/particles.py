@@ -68,7 +68,7 @@ class ImageSample:
 
 def simulate_images(
     views: Any,
-    n: int,
+    n: float,
     snr: float,
     weights: Any = None,
     seed: int = 0,

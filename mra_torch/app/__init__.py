@@ -1,0 +1,1 @@
+"""The program behind train.py and mra-train: configuration, logging, figures and the run folder."""

@@ -1,0 +1,57 @@
+"""Writing each observation's class and shift, for data of any size."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mra_torch.assignment import Assignment
+from mra_torch.data.source import Source
+from mra_torch.data.team import moved
+from mra_torch.devices import CPU
+from mra_torch.files import atomic
+from mra_torch.result import Result
+
+
+def as_text(value: str) -> str:
+    """A CSV cell that a spreadsheet will not take for a formula."""
+    guard = "'" * (value.lstrip()[:1] in "=+-@" or value[:1] in "\t\r")
+    return '"' + guard + value.replace('"', '""') + '"'
+
+
+def _columns(found: Assignment, start: int, origins: list[str] | None) -> dict[str, tuple[str, Any]]:
+    """By heading: the format and the values."""
+    columns = {"row": ("%d", range(start, start + len(found.labels))), "label": ("%d", found.labels.tolist())}
+    shifts = ("%.4f" if found.shifts.is_floating_point() else "%d", found.shifts.tolist())
+    if found.offsets is None:
+        columns["shift"] = shifts
+    else:
+        columns |= {"angle": shifts} | {f"offset_{axis}": ("%.2f", found.offsets[:, i].tolist()) for i, axis in enumerate("yx")}
+    columns["probability"] = ("%.4f", (found.probabilities.amax(1) * (found.labels >= 0)).tolist())
+    return columns if origins is None else columns | {"source": ("%s", map(as_text, origins))}
+
+
+def write_assignments(
+    folder: Path, result: Result, source: Source, device: torch.device, most: int, on_read: Callable[[float], None]
+) -> list[int]:
+    """Label the first ``most`` observations. Returns how many are set aside, then each class's."""
+    counts, done, kept = torch.zeros(result.num_classes + 1, dtype=torch.int64, device=CPU), 0, []
+    write_star = getattr(source, "write", None)
+    with atomic(folder / "assignments.csv") as path, path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        for found in result.assignments(source, device):
+            found = moved(found, CPU)
+            columns = _columns(found, done, source.origins(done, done + len(found.labels)))
+            formats, values = zip(*columns.values(), strict=True)
+            file.write("" if done else ",".join(columns) + "\n")
+            file.write("".join(map((",".join(formats) + "\n").__mod__, zip(*values, strict=True))))
+            counts += torch.bincount(found.labels + 1, minlength=len(counts))
+            kept += [found] if write_star else []
+            done += len(found.labels)
+            on_read(min(1.0, done / most))
+            if done >= most:
+                break
+    if write_star:
+        with atomic(folder / "assignments.star") as path:
+            write_star(Assignment.joined(kept), path)
+    return counts.tolist()

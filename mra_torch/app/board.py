@@ -1,0 +1,88 @@
+"""What TensorBoard shows. All stages share one step axis."""
+
+import math
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+from mra_torch.app.figures import pixels, signals_figure
+from mra_torch.app.problem import Comparison, Problem
+from mra_torch.progress import Progress
+from mra_torch.result import Result
+
+# Between the ends of stages, pictures may take this many seconds plus this share of the run.
+FREE_SECONDS, FREE_SHARE = 0.4, 0.1
+
+
+def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """Hyperparameters by dotted name. TensorBoard needs each to have one type in all runs."""
+    if isinstance(settings, dict):
+        return {k: v for name, value in settings.items() for k, v in flatten(value, f"{prefix}{name}.").items()}
+    name, number = prefix.rstrip("."), isinstance(settings, int | float) and not isinstance(settings, bool)
+    optional = name in ("num_classes", "sigma") or name.endswith(("num_classes", "channels", "spread", "max_passes", "pixel_size"))
+    return {name: float(settings) if number and not optional else str(settings)}
+
+
+class Board:
+    def __init__(self, folder: Path) -> None:
+        self.writer = SummaryWriter(str(folder))
+        self.began, self.spent, self.step = time.perf_counter(), 0.0, 0
+        self.stages: list[tuple[str, int]] = []
+
+    def scalars(self, values: dict[str, float], step: int) -> None:
+        for tag, value in values.items():
+            if math.isfinite(value):
+                self.writer.add_scalar(tag, value, step)
+
+    def figure(self, tag: str, figure: Figure) -> None:
+        self.writer.add_image(tag, pixels(figure), self.step, dataformats="HWC")
+
+    def text(self, tag: str, text: str) -> None:
+        """Indented, so that Markdown takes all of it, file names included, as plain text."""
+        self.writer.add_text(tag, textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True), self.step)
+
+    def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
+        self.writer.add_hparams(flatten(settings), metrics, run_name=".")
+
+    def _estimate(self, result: Result, comparison: Comparison | None) -> None:
+        values = {f"weights/class_{k}": weight for k, weight in enumerate(result.weights.tolist())}
+        if comparison is not None:
+            values |= {f"rho/class_{k}": rho for k, rho in enumerate(comparison.distances)}
+            values["rho/relative"] = comparison.error
+        self.scalars(values, self.step)
+
+    def progress(self, event: Progress, problem: Problem) -> None:
+        if event.result is None:
+            return
+        self.step, start = event.step, time.perf_counter()
+        if not self.stages or self.stages[-1][0] != event.stage:
+            self.stages.append((event.stage, event.step))
+        objective = math.nan if event.objective is None else event.objective
+        self.scalars({f"objective/{event.stage}": objective, "stage": len(self.stages)}, self.step)
+        # The first time that a stage ends is always pictured; choosing K ends them many times.
+        first_end = event.stage_finished and sum(name == event.stage for name, _ in self.stages) == 1
+        picture = first_end or self.spent < FREE_SECONDS + FREE_SHARE * (start - self.began)
+        comparison = problem.compare(event.result) if picture or not problem.is_images else None
+        self._estimate(event.result, comparison)
+        if picture:
+            self.figure("signals", signals_figure(event.result, comparison))
+            self.spent += (time.perf_counter() - start) * (not first_end)
+        if event.stage_finished:
+            self.writer.flush()
+
+    def finish(self, result: Result, comparison: Comparison | None, figures: dict[str, Figure]) -> None:
+        self.step += 1
+        self._estimate(result, comparison)
+        self.scalars({"predicted_error": result.predicted_error}, self.step)
+        for count, value in result.criteria.items():
+            self.scalars({"criterion/bic_by_classes": value}, count)
+        for tag, figure in figures.items():
+            self.figure(tag, figure)
+        self.text("stages", "\n".join(f"{i}: {name}, from step {step}" for i, (name, step) in enumerate(self.stages, 1)))
+
+    def close(self) -> None:
+        self.writer.close()

@@ -1,0 +1,95 @@
+"""The run folder. Every file is written atomically."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from mra_torch import __version__
+from mra_torch.app.problem import Comparison
+from mra_torch.errors import InputError, OutputError
+from mra_torch.files import atomic
+from mra_torch.result import Result
+
+CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
+OUTPUTS = (CONFIG, SUMMARY, "result.npz", "signals.npy", "weights.npy", "assignments.csv", "signals.png", "diagnostics.png", "classes.mrcs", "classes.png", "assignments.star", "figure.png")
+
+
+@contextmanager
+def claimed(folder: Path, settings: str, overwrite: bool) -> Iterator[None]:
+    """Take ``folder`` for this run. A run that fails with nothing to show leaves nothing behind."""
+    found = [folder / name for name in OUTPUTS if (folder / name).exists()]
+    if found and not overwrite:
+        raise InputError(f"{folder} already holds {found[0].name}. Choose another hydra.run.dir, or add overwrite=true.")
+    before = set(folder.glob(EVENTS))
+    try:
+        with (folder / CONFIG).open("w" if overwrite else "x", encoding="utf-8") as file:
+            file.write(settings)
+    except OSError as error:
+        if not (found or isinstance(error, FileExistsError)):
+            with suppress(OSError):
+                (folder / CONFIG).unlink()
+        raise OutputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield
+    except BaseException:
+        if not any((folder / name).exists() for name in OUTPUTS[1:]):
+            with suppress(OSError):
+                for path in (folder / CONFIG, *set(folder.glob(EVENTS)) - before):
+                    path.unlink()
+                folder.rmdir()
+        raise
+    for path in before if overwrite else ():  # TensorBoard would draw both runs as one.
+        path.unlink()
+
+
+def _plain(value: Any) -> Any:
+    """For strict JSON, which has neither tensors nor NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_summary(folder: Path, content: dict[str, Any]) -> None:
+    with atomic(folder / SUMMARY) as path:
+        path.write_text(json.dumps(_plain({"version": __version__} | content), indent=2) + "\n", "utf-8")
+
+
+def write_figure(path: Path, figure: Figure) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial)
+
+
+def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
+    """The content of ``summary.json``."""
+    names = "finished method stage verdict converged num_classes weights sigma predicted_error rows_needed undetermined spare count set_aside decisions criteria notes snr"
+    content = {name: getattr(result, name) for name in names.split()}
+    if result.model.shift_prior is not None:
+        content["shift_distribution"] = result.shift_distribution
+    if comparison is not None:
+        content |= {"relative_error": comparison.error, "rho": comparison.distances}
+    return content
+
+
+def write_result(folder: Path, result: Result) -> None:
+    result.save(folder / "result.npz")
+    for name in ("signals", "weights"):
+        with atomic(folder / f"{name}.npy") as path:
+            np.save(path, getattr(result, name).cpu().numpy())
+
+
+def write_classes(folder: Path, result: Result, pixel_size: float | None) -> None:
+    import mrcfile
+
+    with atomic(folder / "classes.mrcs") as path, mrcfile.new(path, overwrite=True) as file:
+        file.set_data(result.signals.float().cpu().numpy())
+        file.set_image_stack()
+        file.voxel_size = pixel_size or 1.0

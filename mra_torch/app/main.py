@@ -1,0 +1,93 @@
+"""The command line: Hydra, with one plain message for anything that goes wrong."""
+
+import argparse
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from mra_torch.app import ranks
+from mra_torch.errors import InputError, MRAError
+
+PACKAGE = Path(__file__).resolve().parents[1]
+CONFIGS = PACKAGE / "_configs" if (PACKAGE / "_configs").is_dir() else PACKAGE.parent / "configs"
+PATH_SETTINGS = ("data.path", "data.truth", "start", "assign", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def check_arguments(arguments: list[str]) -> None:
+    """Catch the slips for which Hydra's own message does not show the way out."""
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    if sweeping and ranks.world_size() > 1:
+        raise InputError("A sweep cannot run under torchrun. Use hydra/launcher=joblib for that.")
+    settings = dict(argument.partition("=")[::2] for argument in arguments)
+    for key in PATH_SETTINGS:
+        if value := settings.get(key):
+            try:
+                override = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
+                plain = sweeping if override.is_sweep_override() else not isinstance(override.value(), list | dict)
+            except (OverrideParseException, HydraException):
+                plain = False
+            if not plain:
+                escaped = value.replace('"', '\\"')
+                quoted = shlex.quote(f'{key}="{escaped}"')
+                raise InputError(f"Hydra's grammar needs this path in quotes. Write: {quoted}")
+    if "data.path" in settings and not {"data", "experiment"} & settings.keys():
+        raise InputError("data.path needs data=file, or data=images for particle images.")
+
+
+def _allow_lazy_help() -> None:
+    """Python 3.14's argparse refuses the object that Hydra passes as a help text."""
+    if (check := getattr(argparse.ArgumentParser, "_check_help", None)) is not None:
+
+        def lenient(parser: argparse.ArgumentParser, action: Any) -> None:
+            if isinstance(action.help, str):
+                check(parser, action)
+
+        setattr(argparse.ArgumentParser, "_check_help", lenient)  # noqa: B010
+
+
+def job(composed: DictConfig) -> None:
+    from mra_torch.app.run import run  # --help and a mistyped key need none of this
+
+    settings = HydraConfig.get()
+    try:
+        run(composed, Path(settings.runtime.output_dir), sweep=Path(settings.sweep.dir) if settings.mode == RunMode.MULTIRUN else None)
+    except MRAError as error:
+        if settings.mode != RunMode.MULTIRUN:
+            raise
+        print(f"Error: {error}", file=sys.stderr)  # Hydra goes on, and reports only one at the end.
+        raise MRAError(f"Job {settings.job.num} of the sweep failed, as told above.") from None
+
+
+def main() -> None:
+    import torch
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
+    _allow_lazy_help()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        check_arguments(sys.argv[1:])
+        if ranks.rank():  # Only the first rank has a run folder.
+            sys.argv = [x for x in sys.argv if not x.startswith("hydra.run.dir=")] + ["hydra.run.dir=."]
+        hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(130)
+    except (MRAError, HydraException, OmegaConfBaseException) as error:
+        lines = [line for line in str(error).splitlines() if not line.startswith(("To append", "See https", "Config search", "\tprovider"))]
+        hint = "\nSee --help for the settings." * isinstance(error, HydraException)
+        sys.exit("Error: " + "\n".join(lines).strip() + hint)
+    except OSError as error:
+        sys.exit(f"Error: Cannot write {error.filename or 'the run folder'}: {error.strerror or error}.")
+    except (MemoryError, torch.OutOfMemoryError):
+        sys.exit("Error: The job ran out of memory. Use fewer classes or shorter rows, or another device.")

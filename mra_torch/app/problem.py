@@ -1,0 +1,104 @@
+"""The data that a run is about, and the truth behind it if that is known."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mra_torch.app.schema import Config, FileData, ImageData, ParticleData, SimulatedData
+from mra_torch.data.reading import read, read_signals
+from mra_torch.data.source import ArraySource, Source
+from mra_torch.errors import InputError
+from mra_torch.images.particles import particle_views, simulate_images
+from mra_torch.images.scoring import match_images
+from mra_torch.limits import check_range
+from mra_torch.metrics import match
+from mra_torch.request import check_classes
+from mra_torch.result import Result
+from mra_torch.shifts import shift
+from mra_torch.simulation import Flaws, Simulation, make_signals
+
+SHOWCASE_WEIGHTS, SHOWCASE_VIEWS = [0.5, 0.3, 0.2], 6
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A result against the truth, in the order of the result's classes."""
+
+    error: float  # relative, over all classes
+    distances: list[float]  # ρ; NaN for a class that no true one is paired with
+    truths: list[Tensor | None]  # each laid over its class; for images, as given
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: Source
+    num_classes: Any
+    is_images: bool = False
+    truth: Tensor | None = None
+    fractional: bool = False  # whether ρ is taken over fractional shifts, whatever is found
+    centred: bool = False  # whether it is taken after centring
+
+    def compare(self, result: Result) -> Comparison | None:
+        if self.truth is None:
+            return None
+        signals, truth = result.signals[: result.model.num_classes].cpu(), self.truth.cpu()
+        if self.is_images:
+            found, laid = match_images(signals, truth, translations=result.basis.finder is not None), truth  # type: ignore[attr-defined]
+        else:
+            centred = self.centred or result.decisions.get("baseline") == "per_row"
+            means = signals.mean(-1, True) * centred
+            truth = truth - truth.mean(-1, True) * centred
+            found = match(signals - means, truth, fractional=self.fractional or result.model.fractional)
+            back = -found.shifts.reshape(-1, *[1] * (truth.ndim - 2))
+            laid = shift(truth.real, back) + 1j * shift(truth.imag, back) if truth.is_complex() else shift(truth, back)
+            laid = laid + means[found.order]
+        distances: list[float] = [math.nan] * result.num_classes
+        truths: list[Tensor | None] = [None] * result.num_classes
+        for true in found.distances.argsort(descending=True).tolist():  # The nearest is written last.
+            ours = int(found.order[true])
+            distances[ours], truths[ours] = float(found.distances[true]), laid[true]
+        return Comparison(found.error, distances, truths)
+
+
+def _true_classes(data: SimulatedData | ParticleData, asked: Any) -> int | None:
+    asked = None if asked is None else check_classes(asked)
+    return data.num_classes if data.num_classes is not None else len(data.weights) if data.weights else asked
+
+
+def load_problem(config: Config, device: torch.device) -> Problem:
+    data, asked = config.data, config.num_classes
+    if isinstance(data, SimulatedData):
+        count = _true_classes(data, asked)
+        weights = SHOWCASE_WEIGHTS if count is None else data.weights
+        signals = make_signals(data.signals, len(SHOWCASE_WEIGHTS) if count is None else count, data.d, data.channels, data.seed)
+        flaws = {field.name: getattr(data, field.name) for field in fields(Flaws)}
+        source = Simulation(signals.to(device), data.n, data.sigma, weights, data.seed, **flaws)
+        fractional, centred = data.fractional or data.signals == "smooth", data.centred or data.baseline > 0
+        return Problem(source, asked or len(signals), False, signals * data.units, fractional, centred)
+    if isinstance(data, ParticleData):
+        count = _true_classes(data, asked)
+        views = particle_views(SHOWCASE_VIEWS if count is None else count, data.size, data.seed)
+        flaws = {name: getattr(data, name) for name in ("max_offset", "empty", "noise_correlation")}
+        images = simulate_images(views.to(device), data.n, data.snr, data.weights, data.seed, **flaws).images
+        return Problem(ArraySource(images, "the simulated particles"), asked or len(views), True, views)
+    return _from_files(data, asked, config.assign is None)
+
+
+def _from_files(data: FileData | ImageData, asked: Any, fitting: bool) -> Problem:
+    if not data.path:
+        raise InputError(f"data={data.kind} needs data.path=<a file, a folder or a glob>.")
+    if isinstance(data, ImageData):
+        layout, source = None, read(data.path, data.key, "rows")
+        if data.pixel_size is not None:
+            source.pixel_size = check_range("data.pixel_size", data.pixel_size, 1e-6)
+    elif data.path.lower().endswith((".mrc", ".mrcs", ".star")):
+        raise InputError(f"{data.path} holds images. Use data=images.")
+    else:
+        layout, source = data.layout, read(data.path, data.key, data.layout, data.exclude)
+    if asked is None and fitting:
+        raise InputError("Say how many classes to find, with num_classes=<a number> or num_classes=auto.")
+    truth = None if data.truth is None else read_signals(data.truth, source.shape[1:], data.truth_key, layout)
+    return Problem(source, asked, isinstance(data, ImageData), truth)

@@ -1,0 +1,133 @@
+"""One run: read the settings, fit, and fill the run folder."""
+
+import math
+import time
+from contextlib import closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from mra_torch.app import folder as files
+from mra_torch.app import ranks
+from mra_torch.app.assignments import write_assignments
+from mra_torch.app.board import Board
+from mra_torch.app.console import Bars, summary_text, table, where_to_look
+from mra_torch.app.figures import diagnostics_figure, signals_figure
+from mra_torch.app.problem import Problem, load_problem
+from mra_torch.app.schema import Config, SimulatedData, parse
+from mra_torch.errors import InputError
+from mra_torch.images.recovery import recover_images
+from mra_torch.pipeline import recover
+from mra_torch.progress import Callback, Progress
+from mra_torch.result import Result
+from mra_torch.storage import load
+
+# Simulated rows can be drawn again, so a huge simulation does not fill the disk with their labels.
+SIMULATED_ASSIGNMENTS = 1_000_000
+
+
+def run(composed: DictConfig, folder: Path, sweep: Path | None = None) -> None:
+    try:
+        config = parse(composed)
+        device = ranks.local_device(config.device)
+        with ranks.process_group(device) as group:
+            if ranks.rank() == 0:
+                with files.claimed(folder, OmegaConf.to_yaml(composed), config.overwrite):
+                    _lead(config, composed, folder, device, group)
+                print(where_to_look(folder, sweep, board=config.assign is None))
+            elif config.study is None and config.assign is None:
+                solve(config, load_problem(config, device), device, group, None)
+    finally:
+        with suppress(OSError):  # Hydra has made the folder even if the settings are refused.
+            if ranks.rank() == 0 and folder != Path.cwd():
+                folder.rmdir()
+
+
+def _lead(config: Config, composed: DictConfig, folder: Path, device: torch.device, group: Any) -> None:
+    if config.study is not None:
+        from mra_torch.app.studies import run_study
+
+        return run_study(config, folder, device)
+    problem = load_problem(config, device)
+    if config.assign is not None:
+        return _label_only(load(config.assign), problem, folder, device)
+    with closing(Board(folder)) as board:
+        metrics = Training(config, problem, folder, device, board).run(group)
+        board.hyperparameters(OmegaConf.to_container(composed, resolve=True), metrics)  # type: ignore[arg-type]
+
+
+def solve(config: Config, problem: Problem, device: torch.device, group: Any, callback: Callback | None) -> Result:
+    start = None if config.start is None else load(config.start)
+    shared = {"seed": config.seed, "device": device, "callback": callback, "start": start, "group": group}
+    shared |= asdict(config.model)
+    if not problem.is_images:
+        return recover(problem.source, problem.num_classes, config.sigma, config.method, **shared)
+    if config.method != "likelihood" or config.sigma is not None:
+        raise InputError("Images are fitted by method=likelihood, which estimates the noise. Leave out method and sigma.")
+    return recover_images(problem.source, problem.num_classes, **shared, **asdict(config.images))
+
+
+def _label(result: Result, problem: Problem, folder: Path, device: torch.device, most: int) -> list[int]:
+    with closing(Bars()) as bars:
+        return write_assignments(folder, result, problem.source, device, most, lambda share: bars(Progress("labelling", 0, read=share)))
+
+
+def _label_only(result: Result, problem: Problem, folder: Path, device: torch.device) -> None:
+    aside, *counts = _label(result, problem, folder, device, len(problem.source))
+    files.write_summary(folder, {"finished": True, "counts": counts, "set_aside": aside, "notes": problem.source.notes})
+    rows: list[list[Any]] = [*map(list, enumerate(counts)), ["set aside", aside]]
+    print(table(["class", "observations"], rows), *problem.source.notes, sep="\n")
+
+
+class Training:
+    """A fit, with everything that watches it and all that it writes."""
+
+    def __init__(self, config: Config, problem: Problem, folder: Path, device: torch.device, board: Board) -> None:
+        self.config, self.problem, self.folder, self.device, self.board = config, problem, folder, device, board
+        self.bars, self.watching = Bars(), 0.0
+
+    def _watch(self, event: Progress) -> None:
+        start = time.perf_counter()
+        self.bars(event)
+        if event.stage_finished and event.result is not None and event.result.signals.isfinite().all():
+            files.write_summary(self.folder, files.describe(event.result, None))
+            files.write_result(self.folder, event.result)
+        self.board.progress(event, self.problem)
+        self.watching += time.perf_counter() - start
+
+    def run(self, group: Any) -> dict[str, float]:
+        """Returns the figures by which runs are compared."""
+        problem, folder, start = self.problem, self.folder, time.perf_counter()
+        try:
+            result = solve(self.config, problem, self.device, group, self._watch)
+        except BaseException:
+            self.bars.close(finished=False)
+            if (folder / "result.npz").exists():
+                print(f"The last finished stage is in {folder / 'result.npz'}; start=<that file> goes on from it.")
+            raise
+        self.bars.close()
+        seconds, comparison = time.perf_counter() - start - self.watching, problem.compare(result)
+        files.write_result(folder, result)
+        figures = {"signals": signals_figure(result, comparison), "diagnostics": diagnostics_figure(result)}
+        for name, figure in figures.items():
+            files.write_figure(folder / f"{name}.png", figure)
+        if problem.is_images:
+            files.write_classes(folder, result, problem.source.pixel_size)
+            files.write_figure(folder / "classes.png", figures["signals"])
+
+        notes, most = [*problem.source.notes, *result.notes], len(problem.source)
+        if isinstance(self.config.data, SimulatedData) and most > SIMULATED_ASSIGNMENTS:
+            most = SIMULATED_ASSIGNMENTS
+            notes.append("assignments.csv stops after about a million simulated rows.")
+        _label(result, problem, folder, self.device, most)
+        text = summary_text(result, comparison, notes, seconds)
+        self.board.finish(result, comparison, figures)
+        self.board.text("summary", f"Data: {problem.source.name}\n\n{text}")
+        extra = {"data": problem.source.name, "device": str(self.device), "seconds": seconds, "notes": notes}
+        files.write_summary(folder, files.describe(result, comparison) | extra)
+        print(f"\n{text}")
+        error = comparison.error if comparison else math.nan
+        return {"final/relative_error": error, "final/predicted_error": result.predicted_error, "final/seconds": seconds}

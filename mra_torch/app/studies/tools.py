@@ -1,0 +1,77 @@
+"""What the experiments share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from mra_torch.app.board import Board
+from mra_torch.devices import generator
+from mra_torch.limits import check_count
+from mra_torch.metrics import match
+from mra_torch.pipeline import recover
+from mra_torch.result import Result
+from mra_torch.simulation import Sample, simulate
+
+
+@dataclass(frozen=True)
+class Findings:
+    figure: Figure
+    numbers: dict[str, Any]
+    text: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The seed and the device of an experiment, and where it logs."""
+
+    seed: int
+    device: torch.device
+    board: Board
+
+    def trials(self, count: int) -> range:
+        """Seeds that no other value of ``seed`` shares."""
+        return range(1000 * self.seed, 1000 * self.seed + check_count("trials", count, 1, 1000))
+
+    def flat_signals(self, count: int, d: int) -> Tensor:
+        """Zero-mean signals with unit power at every other frequency: generic, in the paper's sense."""
+        random = generator(self.seed, 10)
+        draws = torch.randn(count, check_count("d", d, 3), generator=random, device=random.device)
+        spectrum = torch.fft.rfft(draws).sgn()
+        spectrum[:, 0] = 0
+        signals = torch.fft.irfft(spectrum, n=d)
+        return (signals / signals.square().mean().sqrt()).to(self.device)
+
+    def draw(self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None) -> Sample:
+        return simulate(signals.to(self.device), n, sigma, weights, seed)
+
+    def solve(self, sample: Sample, signals: Tensor, sigma: float, seed: int, **options: Any) -> tuple[Result, float]:
+        """The result with σ given, and its error."""
+        result = recover(sample.observations, len(signals), sigma, seed=seed, **options)
+        return result, match(result.signals, signals).error
+
+    def log(self, group: str, values: dict[str, float], step: int) -> None:
+        self.board.scalars({f"{group}/{name}": value for name, value in values.items()}, step)
+
+
+def rms(values: Sequence[float]) -> float:
+    return math.sqrt(sum(value**2 for value in values) / len(values)) if values else math.nan
+
+
+def slope(x: Sequence[float], y: Sequence[float]) -> float:
+    """Of the straight line through the points on log axes."""
+    return float(np.polyfit(np.log(x), np.log(y), 1)[0]) if len(x) > 1 else math.nan
+
+
+def guide(axes: Axes, x: Sequence[float], y_first: float, power: float, label: str) -> None:
+    """A labelled line of slope ``power`` on log axes, from the first of ``x`` to the last."""
+    ends = np.array([x[0], x[-1]])
+    values = y_first * (ends / ends[0]) ** power
+    axes.plot(ends, values, color="0.4", lw=1, ls=":")
+    axes.annotate(label, (ends.prod() ** 0.5, values.prod() ** 0.5), (-4, -4), textcoords="offset points", ha="right", va="top", color="0.3")
