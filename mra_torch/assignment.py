@@ -36,7 +36,9 @@ class Assignment:
 def scorer(model: Model) -> Score:
     """Readings of one image hold different noise, so each is scored against its noise alone."""
     likelihood = Likelihood(model.but(tail=math.inf))
-    return lambda rows: torch.cat([likelihood.posterior(x).evidence for x in likelihood.chunks([rows])]) / BITS
+    return lambda rows: (
+        torch.cat([likelihood.posterior(x).evidence for x in likelihood.chunks([rows])]) / BITS
+    )
 
 
 def classify(likelihood: Likelihood, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,7 +73,9 @@ def assign_chunk(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int
     )
 
 
-def assign_chunks(source: Source, model: Model, basis: Basis, width: int, device: Any) -> Iterator[Assignment]:
+def assign_chunks(
+    source: Source, model: Model, basis: Basis, width: int, device: Any
+) -> Iterator[Assignment]:
     if source.shape[1:] != basis.shape or source.is_complex != basis.is_complex or not len(source):
         raise InputError(
             f"This result was fitted to {'complex ' * basis.is_complex}observations of shape "

@@ -33,7 +33,10 @@ def cramer_rao(
     """
     values = as_channels(check_signals(signals)).double()
     (classes, channels, d), device = values.shape, values.device
-    count, levels = check_count("n", n, 1), request.check_sigma(0 if sigma is None else sigma, channels, device)
+    count, levels = (
+        check_count("n", n, 1),
+        request.check_sigma(0 if sigma is None else sigma, channels, device),
+    )
     assert levels is not None
     size, centred = float(values.norm()), values - values.mean((0, 2), True)
     if not levels.any() or size == 0:
@@ -45,7 +48,9 @@ def cramer_rao(
     model = Model(d, rfft(centred / scale, norm="ortho"), shares, noise, degrees, known_noise=True)
     model = with_fine_grid(model) if fractional else model
     information = fisher(model, DRAWS, seed, WIDTH)
-    covariance = information.inverse(count, 0 * information.diagonal, parameters.free(model), fractional)
+    covariance = information.inverse(
+        count, 0 * information.diagonal, parameters.free(model), fractional
+    )
     errors = errors_of(covariance, model)
     errors = errors.without_sliding(model) if fractional else errors
     return float((errors.by_coefficient * degrees).sum().sqrt()) * scale / size

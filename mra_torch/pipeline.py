@@ -21,7 +21,12 @@ from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import NOISE_FLOOR, Model
 from mra_torch.estimation.moment_fit import Solution
 from mra_torch.estimation.moment_search import identifiable_classes
-from mra_torch.estimation.one_pass import by_decomposition, by_moment_fit, conclude_fit, order_for_starts
+from mra_torch.estimation.one_pass import (
+    by_decomposition,
+    by_moment_fit,
+    conclude_fit,
+    order_for_starts,
+)
 from mra_torch.estimation.options import Options
 from mra_torch.estimation.outcome import Outcome
 from mra_torch.estimation.solver import Solver
@@ -84,7 +89,12 @@ def recover(
             )
         data: Source | Moments = observations
         channels, d = observations.table.channels, observations.d
-        name, count, dtype, home = "the Moments", observations.count, torch.float64, observations.sums.device
+        name, count, dtype, home = (
+            "the Moments",
+            observations.count,
+            torch.float64,
+            observations.sums.device,
+        )
     else:
         data = as_source(observations)
         channels, d = request.check_shape(data.name, data.shape, data.is_complex)
@@ -96,7 +106,13 @@ def recover(
     request.check_feasible(method, classes, channels, d, checked, team.device)
     if start is not None and method in ("jennrich", "cp"):
         raise InputError(f"method={method} takes no start.")
-    run = Run(Description(method, classes, dtype, home, levels), checked, seed, start, Announcer(callback, classes))
+    run = Run(
+        Description(method, classes, dtype, home, levels),
+        checked,
+        seed,
+        start,
+        Announcer(callback, classes),
+    )
     with torch.no_grad(), full_precision():
         if isinstance(data, Moments):
             return run.on_moments(data, team.device)
@@ -108,7 +124,12 @@ class Run:
     """One call of `recover`, once its arguments are checked."""
 
     def __init__(
-        self, description: Description, options: Options, seed: int, start: Result | None, announcer: Announcer
+        self,
+        description: Description,
+        options: Options,
+        seed: int,
+        start: Result | None,
+        announcer: Announcer,
     ) -> None:
         self.description, self.options, self.seed = description, options, seed
         self.start, self.announcer = start, announcer
@@ -130,7 +151,9 @@ class Run:
             return self._result(by_likelihood(Solver(rows, null, job, method), classes), basis)
         order = request.needed_order(method, classes, self.options)
         self.announcer.stage("invariants")
-        data = MeanInvariants.of(rows, null, order_for_starts(null, classes or 1, rows.count, order))
+        data = MeanInvariants.of(
+            rows, null, order_for_starts(null, classes or 1, rows.count, order)
+        )
         return self._result(self._one_pass(data, job), basis)
 
     def on_moments(self, moments: Moments, device: torch.device) -> Result:
@@ -142,7 +165,9 @@ class Run:
             )
         raw = MeanInvariants(moments.table, moments.sums.to(device) / moments.count, moments.count)
         if not raw.values.isfinite().all():
-            raise InputError("The Moments have seen NaN or Inf. Pass the rows themselves, to have those set aside.")
+            raise InputError(
+                "The Moments have seen NaN or Inf. Pass the rows themselves, to have those set aside."
+            )
         scale = raw.half(raw.power)[:, 1:].mean(1).clamp_min(0).sqrt()
         if not scale.any():
             raise InputError("Every row that the Moments have seen is constant.")
@@ -172,7 +197,9 @@ class Run:
             return solution, bic(-solution.cost / 2, len(solution.unknowns), max(data.count, 3))
 
         table = data.up_to(self.options.order).table
-        most = min(self.options.max_classes, identifiable_classes(table), MAX_MOMENT_UNKNOWNS // table.size)
+        most = min(
+            self.options.max_classes, identifiable_classes(table), MAX_MOMENT_UNKNOWNS // table.size
+        )
         solution, criteria = count_classes(scored, most)
         return replace(conclude_fit(solution, job), criteria=criteria)
 
@@ -180,15 +207,22 @@ class Run:
         outcome, rows = outcome.in_canonical_form(), self.rows
         if outcome.errors is not None:
             outcome = replace(outcome, model=regridded(outcome.model))
-        count, aside = (self.count, dict.fromkeys(FAULTS, 0)) if rows is None else (rows.count, rows.set_aside)
+        count, aside = (
+            (self.count, dict.fromkeys(FAULTS, 0)) if rows is None else (rows.count, rows.set_aside)
+        )
         estimate = in_samples(outcome, basis)
-        return summarise(outcome, estimate, basis, self.description, self.announcer.name, count, aside)
+        return summarise(
+            outcome, estimate, basis, self.description, self.announcer.name, count, aside
+        )
 
 
 def _restated(start: Result, basis: SampleBasis, null: Model) -> Model:
     """The model of ``start`` in the units of ``basis``."""
     old = moved(getattr(start, "basis", None), null.device)
-    if not isinstance(old, SampleBasis) or (old.shape, old.is_complex) != (basis.shape, basis.is_complex):
+    if not isinstance(old, SampleBasis) or (old.shape, old.is_complex) != (
+        basis.shape,
+        basis.is_complex,
+    ):
         got = f"one for shape {old.shape}" if old is not None else type(start).__name__
         raise InputError(f"start must be a Result for rows of shape {basis.shape}, got {got}.")
     model: Model = moved(start.model, null.device)

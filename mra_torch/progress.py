@@ -43,7 +43,11 @@ class Announcer:
             self.callback(Progress(self.name, self.step, read=share))
 
     def _announce(self, model: Model, objective: float | None) -> None:
-        if self.callback is not None and self.describe is not None and model.num_classes <= self.most:
+        if (
+            self.callback is not None
+            and self.describe is not None
+            and model.num_classes <= self.most
+        ):
             self.step += 1
             result = self.describe(model, self.name)
             self.callback(Progress(self.name, self.step, result, objective, objective is None))

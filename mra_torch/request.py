@@ -15,7 +15,12 @@ from mra_torch.invariants.tables import table
 
 ONE_PASS = ("jennrich", "cp", "moments")
 METHODS = ("likelihood", *ONE_PASS, "em", "synchronize")
-TEXTBOOK = {"shifts": "whole", "noise": "white", "shift_distribution": "uniform", "row_noise": "equal"}
+TEXTBOOK = {
+    "shifts": "whole",
+    "noise": "white",
+    "shift_distribution": "uniform",
+    "row_noise": "equal",
+}
 
 
 def check_options(method: str, options: dict[str, Any]) -> Options:
@@ -32,7 +37,9 @@ def check_classes(num_classes: Any) -> int | None:
     """``None`` for "auto"."""
     if isinstance(num_classes, str) and num_classes == "auto":
         return None
-    return limits.check_count("num_classes, unless it is 'auto',", num_classes, 1, limits.MAX_CLASSES)
+    return limits.check_count(
+        "num_classes, unless it is 'auto',", num_classes, 1, limits.MAX_CLASSES
+    )
 
 
 def check_sigma(sigma: Any, channels: int, device: torch.device) -> Tensor | None:
@@ -42,7 +49,9 @@ def check_sigma(sigma: Any, channels: int, device: torch.device) -> Tensor | Non
     several = isinstance(sigma, list | tuple) or getattr(sigma, "ndim", 0)
     levels = as_tensor(sigma, "sigma").flatten().tolist() if several else [sigma]
     if len(levels) not in (1, channels):
-        raise InputError(f"sigma must be one number or one for each of {channels} channels, got {len(levels)}.")
+        raise InputError(
+            f"sigma must be one number or one for each of {channels} channels, got {len(levels)}."
+        )
     levels = [limits.check_range("sigma", level) for level in levels]
     return torch.tensor(levels, dtype=torch.float64, device=device).expand(channels)
 
@@ -54,7 +63,9 @@ def check_shape(name: str, shape: tuple[int, ...], is_complex: bool) -> tuple[in
     channels, d = (shape[1] if len(shape) == 3 else 1) * (1 + is_complex), shape[-1]
     limits.check_count(f"The number of samples in each row of {name}", d, 2, limits.MAX_LENGTH)
     limits.check_count(f"The number of channels of {name}", channels, 1, limits.MAX_CHANNELS)
-    limits.check_count(f"Channels × samples in each row of {name}", channels * d, 2, limits.MAX_LENGTH)
+    limits.check_count(
+        f"Channels × samples in each row of {name}", channels * d, 2, limits.MAX_LENGTH
+    )
     return channels, d
 
 
@@ -73,15 +84,24 @@ def needed_order(method: str, num_classes: int | None, options: Options) -> int:
 
 
 def check_feasible(
-    method: str, num_classes: int | None, channels: int, d: int, options: Options, device: torch.device
+    method: str,
+    num_classes: int | None,
+    channels: int,
+    d: int,
+    options: Options,
+    device: torch.device,
 ) -> None:
     """Refuse more classes than the method can identify, and jobs too large for it."""
     classes, size = num_classes or 1, channels * d
     if method not in ONE_PASS:
-        limits.check_count("Classes × channels × samples", classes * size, 1, limits.MAX_TEMPLATE_VALUES)
+        limits.check_count(
+            "Classes × channels × samples", classes * size, 1, limits.MAX_TEMPLATE_VALUES
+        )
         return
     if num_classes is None and method != "moments":
-        raise InputError(f"method={method} cannot choose num_classes. Give a number, or use method=likelihood.")
+        raise InputError(
+            f"method={method} cannot choose num_classes. Give a number, or use method=likelihood."
+        )
     other = "Use method=likelihood."
     if method != "moments" and classes > decomposable_classes(d):
         raise InputError(

@@ -29,7 +29,10 @@ def _flatten(value: Any, name: str, arrays: dict[str, Any]) -> Any:
         arrays[name] = value.detach().cpu().resolve_conj().numpy()
         return {"array": name}
     if is_dataclass(value):
-        parts = {f.name: _flatten(getattr(value, f.name), f"{name}.{f.name}".lstrip("."), arrays) for f in fields(value)}
+        parts = {
+            f.name: _flatten(getattr(value, f.name), f"{name}.{f.name}".lstrip("."), arrays)
+            for f in fields(value)
+        }
         return {"kind": type(value).__name__, "fields": parts}
     return {"items": list(value.items())} if isinstance(value, dict) else value
 

@@ -44,17 +44,27 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
     sigma = ((model.noise * model.degrees).sum(1) / model.degrees.sum(1).clamp_min(1)).sqrt()
     if errors is None:
         unknown = torch.full_like(signals.real, math.nan)
-        return Estimate(signals, unknown, sigma * basis.scale, model.signals.real[:, 0] * math.nan, math.nan)
+        return Estimate(
+            signals, unknown, sigma * basis.scale, model.signals.real[:, 0] * math.nan, math.nan
+        )
     # Baselines blur the classes' means, but are no error in their shapes.
-    plausible = model.with_means((model.degrees[:, 0] > 0) | (model.noise[:, 0] < 4 * model.noise[:, 1]))
+    plausible = model.with_means(
+        (model.degrees[:, 0] > 0) | (model.noise[:, 0] < 4 * model.noise[:, 1])
+    )
     errors = errors.only(plausible.degrees > 0)
     stderr = basis.deviations(errors.by_sample(model.d))
     centred = model.signals.clone()
-    centred[:, :, 0] = (centred[:, :, 0] - model.weights @ centred[:, :, 0].real) * plausible.degrees[:, 0]
+    centred[:, :, 0] = (
+        centred[:, :, 0] - model.weights @ centred[:, :, 0].real
+    ) * plausible.degrees[:, 0]
     strength = power(centred) * basis.scale[:, None] ** 2
     size = (strength * plausible.degrees).sum().sqrt().clamp_min(1e-300)
-    snr = strength.sum(1) / (errors.by_coefficient * basis.scale[:, None] ** 2).sum(1).clamp_min(1e-300)
-    return Estimate(signals, stderr, sigma * basis.scale, snr.clamp_max(1e30), float(stderr.norm() / size))
+    snr = strength.sum(1) / (errors.by_coefficient * basis.scale[:, None] ** 2).sum(1).clamp_min(
+        1e-300
+    )
+    return Estimate(
+        signals, stderr, sigma * basis.scale, snr.clamp_max(1e30), float(stderr.norm() / size)
+    )
 
 
 def decisions(model: Model, likelihood: bool) -> dict[str, str]:
@@ -63,11 +73,16 @@ def decisions(model: Model, likelihood: bool) -> dict[str, str]:
         "shifts": "fractional" if model.fractional else "whole",
         "noise": "coloured" if model.coloured else "white",
     }
-    return made | {
-        "shift_distribution": "uniform" if model.shift_prior is None else "learned",
-        "row_noise": "equal" if model.tail == math.inf else "varying",
-        "baseline": "none" if model.degrees[:, 0].any() else "per_row",
-    } if likelihood else made
+    return (
+        made
+        | {
+            "shift_distribution": "uniform" if model.shift_prior is None else "learned",
+            "row_noise": "equal" if model.tail == math.inf else "varying",
+            "baseline": "none" if model.degrees[:, 0].any() else "per_row",
+        }
+        if likelihood
+        else made
+    )
 
 
 def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int, ...]) -> list[str]:
@@ -85,10 +100,16 @@ def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int,
             f"bring the error to {WANTED_ERROR:.0%}."
         )
     if spare:
-        which = f"Class {spare[0]} is" if len(spare) == 1 else f"Classes {', '.join(map(str, spare))} are"
+        which = (
+            f"Class {spare[0]} is"
+            if len(spare) == 1
+            else f"Classes {', '.join(map(str, spare))} are"
+        )
         notes.append(f"{which} spare: {spare[0]} explain the data as well as {spare[-1] + 1}.")
     if not outcome.converged:
-        notes.append("The fit stopped before it converged. Raise max_passes, or start a run from this result.")
+        notes.append(
+            "The fit stopped before it converged. Raise max_passes, or start a run from this result."
+        )
     return notes
 
 
@@ -106,12 +127,18 @@ def summarise(
     weights = model.weights[: model.num_classes] / model.weights[: model.num_classes].sum()
     values = [estimate.signals, weights, estimate.sigma, estimate.stderr]
     if finished and not all(x.isfinite().all() for x in values):
-        raise FitError(f"The {stage} stage gave a result that is not finite. Try another seed or method.")
+        raise FitError(
+            f"The {stage} stage gave a result that is not finite. Try another seed or method."
+        )
     too_few = error > TOO_FEW_ERROR or outcome.undetermined
-    verdict = "no_signal" if not outcome.found_signal else "too_few_observations" if too_few else "ok"
+    verdict = (
+        "no_signal" if not outcome.found_signal else "too_few_observations" if too_few else "ok"
+    )
     needed = None
     if verdict == "too_few_observations" and not outcome.undetermined:
-        needed = int(float(f"{count * max(outcome.more_rows or 0, (error / WANTED_ERROR) ** 2):.2g}"))
+        needed = int(
+            float(f"{count * max(outcome.more_rows or 0, (error / WANTED_ERROR) ** 2):.2g}")
+        )
     spare = tuple(range(model.num_classes, run.num_classes or 0))
 
     def padded(values: Tensor, fill: Any = 0) -> Tensor:

@@ -20,25 +20,40 @@ def as_text(value: str) -> str:
     return '"' + guard + value.replace('"', '""') + '"'
 
 
-def _columns(found: Assignment, start: int, origins: list[str] | None) -> dict[str, tuple[str, Any]]:
+def _columns(
+    found: Assignment, start: int, origins: list[str] | None
+) -> dict[str, tuple[str, Any]]:
     """By heading: the format and the values."""
-    columns = {"row": ("%d", range(start, start + len(found.labels))), "label": ("%d", found.labels.tolist())}
+    columns = {
+        "row": ("%d", range(start, start + len(found.labels))),
+        "label": ("%d", found.labels.tolist()),
+    }
     shifts = ("%.4f" if found.shifts.is_floating_point() else "%d", found.shifts.tolist())
     if found.offsets is None:
         columns["shift"] = shifts
     else:
-        columns |= {"angle": shifts} | {f"offset_{axis}": ("%.2f", found.offsets[:, i].tolist()) for i, axis in enumerate("yx")}
+        columns |= {"angle": shifts} | {
+            f"offset_{axis}": ("%.2f", found.offsets[:, i].tolist()) for i, axis in enumerate("yx")
+        }
     columns["probability"] = ("%.4f", (found.probabilities.amax(1) * (found.labels >= 0)).tolist())
     return columns if origins is None else columns | {"source": ("%s", map(as_text, origins))}
 
 
 def write_assignments(
-    folder: Path, result: Result, source: Source, device: torch.device, most: int, on_read: Callable[[float], None]
+    folder: Path,
+    result: Result,
+    source: Source,
+    device: torch.device,
+    most: int,
+    on_read: Callable[[float], None],
 ) -> list[int]:
     """Label the first ``most`` observations. Returns how many are set aside, then each class's."""
     counts, done, kept = torch.zeros(result.num_classes + 1, dtype=torch.int64, device=CPU), 0, []
     write_star = getattr(source, "write", None)
-    with atomic(folder / "assignments.csv") as path, path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+    with (
+        atomic(folder / "assignments.csv") as path,
+        path.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
         for found in result.assignments(source, device):
             found = moved(found, CPU)
             columns = _columns(found, done, source.origins(done, done + len(found.labels)))

@@ -21,9 +21,18 @@ FREE_SECONDS, FREE_SHARE = 0.4, 0.1
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     """Hyperparameters by dotted name. TensorBoard needs each to have one type in all runs."""
     if isinstance(settings, dict):
-        return {k: v for name, value in settings.items() for k, v in flatten(value, f"{prefix}{name}.").items()}
-    name, number = prefix.rstrip("."), isinstance(settings, int | float) and not isinstance(settings, bool)
-    optional = name in ("num_classes", "sigma") or name.endswith(("num_classes", "channels", "spread", "max_passes", "pixel_size"))
+        return {
+            k: v
+            for name, value in settings.items()
+            for k, v in flatten(value, f"{prefix}{name}.").items()
+        }
+    name, number = (
+        prefix.rstrip("."),
+        isinstance(settings, int | float) and not isinstance(settings, bool),
+    )
+    optional = name in ("num_classes", "sigma") or name.endswith(
+        ("num_classes", "channels", "spread", "max_passes", "pixel_size")
+    )
     return {name: float(settings) if number and not optional else str(settings)}
 
 
@@ -43,7 +52,9 @@ class Board:
 
     def text(self, tag: str, text: str) -> None:
         """Indented, so that Markdown takes all of it, file names included, as plain text."""
-        self.writer.add_text(tag, textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True), self.step)
+        self.writer.add_text(
+            tag, textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True), self.step
+        )
 
     def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
         self.writer.add_hparams(flatten(settings), metrics, run_name=".")
@@ -64,7 +75,9 @@ class Board:
         objective = math.nan if event.objective is None else event.objective
         self.scalars({f"objective/{event.stage}": objective, "stage": len(self.stages)}, self.step)
         # The first time that a stage ends is always pictured; choosing K ends them many times.
-        first_end = event.stage_finished and sum(name == event.stage for name, _ in self.stages) == 1
+        first_end = (
+            event.stage_finished and sum(name == event.stage for name, _ in self.stages) == 1
+        )
         picture = first_end or self.spent < FREE_SECONDS + FREE_SHARE * (start - self.began)
         comparison = problem.compare(event.result) if picture or not problem.is_images else None
         self._estimate(event.result, comparison)
@@ -74,7 +87,9 @@ class Board:
         if event.stage_finished:
             self.writer.flush()
 
-    def finish(self, result: Result, comparison: Comparison | None, figures: dict[str, Figure]) -> None:
+    def finish(
+        self, result: Result, comparison: Comparison | None, figures: dict[str, Figure]
+    ) -> None:
         self.step += 1
         self._estimate(result, comparison)
         self.scalars({"predicted_error": result.predicted_error}, self.step)
@@ -82,7 +97,12 @@ class Board:
             self.scalars({"criterion/bic_by_classes": value}, count)
         for tag, figure in figures.items():
             self.figure(tag, figure)
-        self.text("stages", "\n".join(f"{i}: {name}, from step {step}" for i, (name, step) in enumerate(self.stages, 1)))
+        self.text(
+            "stages",
+            "\n".join(
+                f"{i}: {name}, from step {step}" for i, (name, step) in enumerate(self.stages, 1)
+            ),
+        )
 
     def close(self) -> None:
         self.writer.close()

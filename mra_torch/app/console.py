@@ -16,10 +16,18 @@ WORDS = {
     "noise": {"white": "white noise", "coloured": "coloured noise"},
     "shift_distribution": {"uniform": "uniform shifts", "learned": "shifts not uniform"},
     "row_noise": {"equal": "one noise level", "varying": "noise level varies by row"},
-    "baseline": {"none": "row means used", "per_row": "row means ignored (baselines, or centred rows)"},
+    "baseline": {
+        "none": "row means used",
+        "per_row": "row means ignored (baselines, or centred rows)",
+    },
     "centring": {"never": "particles taken as centred", "always": "particles re-centred"},
 }
-FAULT_WORDS = {"not_finite": "with NaN or Inf", "dead": "constant", "junk": "junk", "empty": "empty picks"}
+FAULT_WORDS = {
+    "not_finite": "with NaN or Inf",
+    "dead": "constant",
+    "junk": "junk",
+    "empty": "empty picks",
+}
 
 
 class Bars:
@@ -33,11 +41,25 @@ class Bars:
         if event.stage != self.stage:
             self.close()
             self.stage, self.steps = event.stage, 0
-            self.bar = tqdm(total=100, desc=f"{event.stage:<11}", bar_format="{desc} |{bar:24}| {elapsed}{postfix}", mininterval=0.2, miniters=0)
+            self.bar = tqdm(
+                total=100,
+                desc=f"{event.stage:<11}",
+                bar_format="{desc} |{bar:24}| {elapsed}{postfix}",
+                mininterval=0.2,
+                miniters=0,
+            )
         if event.objective is not None:
             self.steps += 1
-            self.bar.set_postfix_str(f"step {self.steps}, objective {event.objective:.6g}", refresh=False)
-        share = 1 if event.stage_finished else 1 - 0.85**self.steps if event.read is None else event.read
+            self.bar.set_postfix_str(
+                f"step {self.steps}, objective {event.objective:.6g}", refresh=False
+            )
+        share = (
+            1
+            if event.stage_finished
+            else 1 - 0.85**self.steps
+            if event.read is None
+            else event.read
+        )
         self.bar.update(round(100 * share) - self.bar.n)
 
     def close(self, finished: bool = True) -> None:
@@ -49,19 +71,34 @@ class Bars:
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
     def cell(value: Any) -> str:
-        return "-" if value is None or value != value else f"{value:.4g}" if isinstance(value, float) else str(value)
+        return (
+            "-"
+            if value is None or value != value
+            else f"{value:.4g}"
+            if isinstance(value, float)
+            else str(value)
+        )
 
     cells = [header] + [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(x.rjust(width) for x, width in zip(row, widths, strict=True)) for row in cells)
+    return "\n".join(
+        "  ".join(x.rjust(width) for x, width in zip(row, widths, strict=True)) for row in cells
+    )
 
 
-def summary_text(result: Result, comparison: Comparison | None, notes: list[str], seconds: float) -> str:
+def summary_text(
+    result: Result, comparison: Comparison | None, notes: list[str], seconds: float
+) -> str:
     distances = comparison.distances if comparison else [math.nan] * result.num_classes
-    rows = [[k, "spare" if k in result.spare else f"{w:.4f}", distances[k]] for k, w in enumerate(result.weights.tolist())]
+    rows = [
+        [k, "spare" if k in result.spare else f"{w:.4f}", distances[k]]
+        for k, w in enumerate(result.weights.tolist())
+    ]
     width = 3 if comparison else 2
     levels = [result.sigma] if isinstance(result.sigma, float) else result.sigma.tolist()
-    aside = ", ".join(f"{count:,} {FAULT_WORDS[name]}" for name, count in result.set_aside.items() if count)
+    aside = ", ".join(
+        f"{count:,} {FAULT_WORDS[name]}" for name, count in result.set_aside.items() if count
+    )
     facts = {
         "Verdict": result.verdict,
         "Predicted error": f"{result.predicted_error:.3g}",
@@ -70,12 +107,18 @@ def summary_text(result: Result, comparison: Comparison | None, notes: list[str]
         "Used": f"{result.count:,} observations, by method={result.method}, in {seconds:.2f} s",
         "Set aside": aside,
         "Model": "; ".join(WORDS[name][value] for name, value in result.decisions.items()),
-        "BIC by classes": ", ".join(f"{count}: {value:+,.0f}" for count, value in result.criteria.items()),
+        "BIC by classes": ", ".join(
+            f"{count}: {value:+,.0f}" for count, value in result.criteria.items()
+        ),
     }
     lines = [f"{name + ':':<17}{value}" for name, value in facts.items() if value]
-    return "\n".join([table(["class", "weight", "ρ"][:width], [row[:width] for row in rows]), "", *lines, *notes])
+    return "\n".join(
+        [table(["class", "weight", "ρ"][:width], [row[:width] for row in rows]), "", *lines, *notes]
+    )
 
 
 def where_to_look(folder: Path, sweep: Path | None, board: bool = True) -> str:
-    watch = f"\nTensorBoard:     tensorboard --logdir {shlex.quote(str((sweep or folder).absolute()))}"
+    watch = (
+        f"\nTensorBoard:     tensorboard --logdir {shlex.quote(str((sweep or folder).absolute()))}"
+    )
     return f"\nRun folder:      {folder}" + watch * board

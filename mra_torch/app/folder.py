@@ -17,7 +17,20 @@ from mra_torch.files import atomic
 from mra_torch.result import Result
 
 CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
-OUTPUTS = (CONFIG, SUMMARY, "result.npz", "signals.npy", "weights.npy", "assignments.csv", "signals.png", "diagnostics.png", "classes.mrcs", "classes.png", "assignments.star", "figure.png")
+OUTPUTS = (
+    CONFIG,
+    SUMMARY,
+    "result.npz",
+    "signals.npy",
+    "weights.npy",
+    "assignments.csv",
+    "signals.png",
+    "diagnostics.png",
+    "classes.mrcs",
+    "classes.png",
+    "assignments.star",
+    "figure.png",
+)
 
 
 @contextmanager
@@ -25,7 +38,9 @@ def claimed(folder: Path, settings: str, overwrite: bool) -> Iterator[None]:
     """Take ``folder`` for this run. A run that fails with nothing to show leaves nothing behind."""
     found = [folder / name for name in OUTPUTS if (folder / name).exists()]
     if found and not overwrite:
-        raise InputError(f"{folder} already holds {found[0].name}. Choose another hydra.run.dir, or add overwrite=true.")
+        raise InputError(
+            f"{folder} already holds {found[0].name}. Choose another hydra.run.dir, or add overwrite=true."
+        )
     before = set(folder.glob(EVENTS))
     try:
         with (folder / CONFIG).open("w" if overwrite else "x", encoding="utf-8") as file:
@@ -60,7 +75,9 @@ def _plain(value: Any) -> Any:
 
 def write_summary(folder: Path, content: dict[str, Any]) -> None:
     with atomic(folder / SUMMARY) as path:
-        path.write_text(json.dumps(_plain({"version": __version__} | content), indent=2) + "\n", "utf-8")
+        path.write_text(
+            json.dumps(_plain({"version": __version__} | content), indent=2) + "\n", "utf-8"
+        )
 
 
 def write_figure(path: Path, figure: Figure) -> None:

@@ -39,8 +39,12 @@ def process_group(device: torch.device) -> Iterator[Any]:
     try:
         yield dist.group.WORLD
     except RuntimeError as error:
-        if isinstance(error, MRAError) or not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+        if isinstance(error, MRAError) or not (
+            isinstance(error, dist.DistError) or "gloo" in str(error)
+        ):
             raise
-        raise FitError(f"Rank {rank()} has lost touch with another rank, which has failed.") from None
+        raise FitError(
+            f"Rank {rank()} has lost touch with another rank, which has failed."
+        ) from None
     finally:
         dist.destroy_process_group()

@@ -46,7 +46,9 @@ def run(composed: DictConfig, folder: Path, sweep: Path | None = None) -> None:
                 folder.rmdir()
 
 
-def _lead(config: Config, composed: DictConfig, folder: Path, device: torch.device, group: Any) -> None:
+def _lead(
+    config: Config, composed: DictConfig, folder: Path, device: torch.device, group: Any
+) -> None:
     if config.study is not None:
         from mra_torch.app.studies import run_study
 
@@ -59,25 +61,47 @@ def _lead(config: Config, composed: DictConfig, folder: Path, device: torch.devi
         board.hyperparameters(OmegaConf.to_container(composed, resolve=True), metrics)  # type: ignore[arg-type]
 
 
-def solve(config: Config, problem: Problem, device: torch.device, group: Any, callback: Callback | None) -> Result:
+def solve(
+    config: Config, problem: Problem, device: torch.device, group: Any, callback: Callback | None
+) -> Result:
     start = None if config.start is None else load(config.start)
-    shared = {"seed": config.seed, "device": device, "callback": callback, "start": start, "group": group}
+    shared = {
+        "seed": config.seed,
+        "device": device,
+        "callback": callback,
+        "start": start,
+        "group": group,
+    }
     shared |= asdict(config.model)
     if not problem.is_images:
         return recover(problem.source, problem.num_classes, config.sigma, config.method, **shared)
     if config.method != "likelihood" or config.sigma is not None:
-        raise InputError("Images are fitted by method=likelihood, which estimates the noise. Leave out method and sigma.")
+        raise InputError(
+            "Images are fitted by method=likelihood, which estimates the noise. Leave out method and sigma."
+        )
     return recover_images(problem.source, problem.num_classes, **shared, **asdict(config.images))
 
 
-def _label(result: Result, problem: Problem, folder: Path, device: torch.device, most: int) -> list[int]:
+def _label(
+    result: Result, problem: Problem, folder: Path, device: torch.device, most: int
+) -> list[int]:
     with closing(Bars()) as bars:
-        return write_assignments(folder, result, problem.source, device, most, lambda share: bars(Progress("labelling", 0, read=share)))
+        return write_assignments(
+            folder,
+            result,
+            problem.source,
+            device,
+            most,
+            lambda share: bars(Progress("labelling", 0, read=share)),
+        )
 
 
 def _label_only(result: Result, problem: Problem, folder: Path, device: torch.device) -> None:
     aside, *counts = _label(result, problem, folder, device, len(problem.source))
-    files.write_summary(folder, {"finished": True, "counts": counts, "set_aside": aside, "notes": problem.source.notes})
+    files.write_summary(
+        folder,
+        {"finished": True, "counts": counts, "set_aside": aside, "notes": problem.source.notes},
+    )
     rows: list[list[Any]] = [*map(list, enumerate(counts)), ["set aside", aside]]
     print(table(["class", "observations"], rows), *problem.source.notes, sep="\n")
 
@@ -85,14 +109,26 @@ def _label_only(result: Result, problem: Problem, folder: Path, device: torch.de
 class Training:
     """A fit, with everything that watches it and all that it writes."""
 
-    def __init__(self, config: Config, problem: Problem, folder: Path, device: torch.device, board: Board) -> None:
-        self.config, self.problem, self.folder, self.device, self.board = config, problem, folder, device, board
+    def __init__(
+        self, config: Config, problem: Problem, folder: Path, device: torch.device, board: Board
+    ) -> None:
+        self.config, self.problem, self.folder, self.device, self.board = (
+            config,
+            problem,
+            folder,
+            device,
+            board,
+        )
         self.bars, self.watching = Bars(), 0.0
 
     def _watch(self, event: Progress) -> None:
         start = time.perf_counter()
         self.bars(event)
-        if event.stage_finished and event.result is not None and event.result.signals.isfinite().all():
+        if (
+            event.stage_finished
+            and event.result is not None
+            and event.result.signals.isfinite().all()
+        ):
             files.write_summary(self.folder, files.describe(event.result, None))
             files.write_result(self.folder, event.result)
         self.board.progress(event, self.problem)
@@ -106,12 +142,17 @@ class Training:
         except BaseException:
             self.bars.close(finished=False)
             if (folder / "result.npz").exists():
-                print(f"The last finished stage is in {folder / 'result.npz'}; start=<that file> goes on from it.")
+                print(
+                    f"The last finished stage is in {folder / 'result.npz'}; start=<that file> goes on from it."
+                )
             raise
         self.bars.close()
         seconds, comparison = time.perf_counter() - start - self.watching, problem.compare(result)
         files.write_result(folder, result)
-        figures = {"signals": signals_figure(result, comparison), "diagnostics": diagnostics_figure(result)}
+        figures = {
+            "signals": signals_figure(result, comparison),
+            "diagnostics": diagnostics_figure(result),
+        }
         for name, figure in figures.items():
             files.write_figure(folder / f"{name}.png", figure)
         if problem.is_images:
@@ -126,8 +167,17 @@ class Training:
         text = summary_text(result, comparison, notes, seconds)
         self.board.finish(result, comparison, figures)
         self.board.text("summary", f"Data: {problem.source.name}\n\n{text}")
-        extra = {"data": problem.source.name, "device": str(self.device), "seconds": seconds, "notes": notes}
+        extra = {
+            "data": problem.source.name,
+            "device": str(self.device),
+            "seconds": seconds,
+            "notes": notes,
+        }
         files.write_summary(folder, files.describe(result, comparison) | extra)
         print(f"\n{text}")
         error = comparison.error if comparison else math.nan
-        return {"final/relative_error": error, "final/predicted_error": result.predicted_error, "final/seconds": seconds}
+        return {
+            "final/relative_error": error,
+            "final/predicted_error": result.predicted_error,
+            "final/seconds": seconds,
+        }

@@ -86,7 +86,12 @@ class Config:
     overwrite: bool
 
 
-DATA = {"simulated": SimulatedData, "file": FileData, "images": ImageData, "particles": ParticleData}
+DATA = {
+    "simulated": SimulatedData,
+    "file": FileData,
+    "images": ImageData,
+    "particles": ParticleData,
+}
 
 
 def typed(schema: type[T], values: Any, prefix: str = "") -> T:

@@ -25,7 +25,9 @@ def resample(images: Tensor, size: int) -> Tensor:
     old, device = images.shape[-1], images.device
     if size == old:
         return images
-    new, known = ((torch.arange(n, dtype=torch.float64, device=device) - n // 2) / n for n in (size, old))
+    new, known = (
+        (torch.arange(n, dtype=torch.float64, device=device) - n // 2) / n for n in (size, old)
+    )
     top = (min(size, old) - 1) // 2
     frequency = torch.arange(-top, top + 1, dtype=torch.float64, device=device) * (2j * math.pi)
     matrix = ((new[:, None] * frequency).exp() @ (-frequency[:, None] * known).exp()).real / old
@@ -47,7 +49,9 @@ def translate(images: Tensor, offsets: Tensor) -> Tensor:
 
 def levelled(images: Tensor) -> tuple[Tensor, Tensor]:
     """Images less their background, which is the mean of their corners, and that background."""
-    corners = (radii(images.shape[-1], images.device) >= images.shape[-1] / 2).flatten().to(images.dtype)
+    corners = (
+        (radii(images.shape[-1], images.device) >= images.shape[-1] / 2).flatten().to(images.dtype)
+    )
     rough = images[:, :1, :1]  # taken out first, so that a constant image comes out exactly zero
     images = images - rough
     level = (images.flatten(1) @ (corners / corners.sum()))[:, None, None]
@@ -85,7 +89,9 @@ class PixelBasis(Basis):
     def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
         images, faults = self.prepare(chunk)
         coefficients, offsets = self.centred(resample(images, self.size), score)
-        return Reading(coefficients, faults, offsets * (faults == 0)[:, None] * (self.shape[0] / self.size))
+        return Reading(
+            coefficients, faults, offsets * (faults == 0)[:, None] * (self.shape[0] / self.size)
+        )
 
     def centred(self, images: Tensor, score: Score | None) -> tuple[Tensor, Tensor]:
         """The coefficients of cropped images once they are centred, and their offsets."""
@@ -98,8 +104,12 @@ class PixelBasis(Basis):
         return self.project(images), offsets
 
     def project(self, images: Tensor, functions: Tensor | None = None) -> Tensor:
-        values = images.flatten(1) @ (self.functions if functions is None else functions).flatten(1).T
-        parts = values.new_zeros((len(images), self.channels * (self.d + 1))).index_copy_(1, self.slots, values)
+        values = (
+            images.flatten(1) @ (self.functions if functions is None else functions).flatten(1).T
+        )
+        parts = values.new_zeros((len(images), self.channels * (self.d + 1))).index_copy_(
+            1, self.slots, values
+        )
         return torch.view_as_complex(parts.view(len(images), self.channels, -1, 2))
 
     def first_offsets(self, images: Tensor) -> Tensor:
@@ -119,7 +129,9 @@ class PixelBasis(Basis):
     def scores_around(self, images: Tensor, step: float, score: Score) -> Tensor:
         """``(n, 9)``: the log likelihood of each image if its particle lies at each `stencil` point."""
         if step not in self._moved:  # Moving the functions is cheaper than moving every image.
-            self._moved[step] = [translate(self.functions, x[None]) for x in stencil(step, images.device)]
+            self._moved[step] = [
+                translate(self.functions, x[None]) for x in stencil(step, images.device)
+            ]
         return torch.stack([score(self.project(images, x)) for x in self._moved[step]], 1)
 
     def better_offsets(self, images: Tensor, offsets: Tensor, step: float, score: Score) -> Tensor:

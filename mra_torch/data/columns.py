@@ -35,13 +35,19 @@ def _kind(values: np.ndarray, others: np.ndarray) -> tuple[str, bool] | None:
         if np.ptp(steps) <= 0.1 * np.abs(steps).min():
             return "it counts the rows, as an index or a time does", True
         if len(values) >= FEWEST_ROWS:
-            outside = np.ptp(values) > 2 * np.ptp(others) or np.abs(values).min() > np.abs(others).max()
+            outside = (
+                np.ptp(values) > 2 * np.ptp(others) or np.abs(values).min() > np.abs(others).max()
+            )
             return "it only rises or only falls, as a time does", bool(outside)
     if len(values) < FEWEST_ROWS:
         return None
     distinct, usual = len(np.unique(values)), np.median([len(np.unique(x)) for x in others.T])
     if distinct == 1:
-        return ("it is constant", False) if min(np.ptp(others, axis=0)) > 0 and usual > FEWEST_ROWS / 2 else None
+        return (
+            ("it is constant", False)
+            if min(np.ptp(others, axis=0)) > 0 and usual > FEWEST_ROWS / 2
+            else None
+        )
     if (values % 1 == 0).all() and (others % 1 == 0).mean() < 0.5:
         return "it holds only whole numbers, as labels do", True
     if distinct <= 20 and usual > 5 * distinct:
@@ -58,21 +64,33 @@ def _named(stored: Stored, name: str, exclude: Sequence[int | str]) -> list[int]
             found.append(item % width)
         else:
             names = f" named {', '.join(map(repr, stored.header[:5]))}, …" if stored.header else ""
-            raise InputError(f"data.exclude lists {item!r}, but {name} has {width} columns{names} and they count from 0.")
+            raise InputError(
+                f"data.exclude lists {item!r}, but {name} has {width} columns{names} and they count from 0."
+            )
     return found
 
 
-def columns_to_skip(stored: Stored, name: str, exclude: Sequence[int | str] | None) -> dict[int, str]:
+def columns_to_skip(
+    stored: Stored, name: str, exclude: Sequence[int | str] | None
+) -> dict[int, str]:
     """Each column to leave out, with the reason. Giving ``exclude`` settles all doubtful ones."""
     width, header = stored.shape[1], stored.header
     skipped = dict.fromkeys(stored.not_numbers, "it holds text")
     skipped |= dict.fromkeys(_named(stored, name, exclude or ()), "it is in data.exclude")
 
     def block(start: int, stop: int) -> np.ndarray:
-        return as_tensor(stored.read((slice(LOOKED_AT_ROWS), slice(max(start, 0), stop))), name).real.double().numpy()
+        return (
+            as_tensor(stored.read((slice(LOOKED_AT_ROWS), slice(max(start, 0), stop))), name)
+            .real.double()
+            .numpy()
+        )
 
     margin = max(min(EDGE, width // 3), (width - LOOKED_AT_COLUMNS) // 2)
-    others = np.delete(block(margin, width - margin), [c - margin for c in skipped if margin <= c < width - margin], 1)
+    others = np.delete(
+        block(margin, width - margin),
+        [c - margin for c in skipped if margin <= c < width - margin],
+        1,
+    )
     named = sum(bool(NAMES.fullmatch(cell)) for cell in header) <= width / 2
     for edge in (range(min(EDGE, width)), range(width - 1, max(width - 1 - EDGE, -1), -1)):
         for column in edge:
@@ -81,7 +99,12 @@ def columns_to_skip(stored: Stored, name: str, exclude: Sequence[int | str] | No
             values = block(column, column + 1)[:, 0]
             kind = _kind(values, others)
             if header and named and NAMES.fullmatch(header[column]):
-                kind = f"it is headed {header[column]!r}" if header[column] else "it has no heading, as an index has none", True
+                kind = (
+                    f"it is headed {header[column]!r}"
+                    if header[column]
+                    else "it has no heading, as an index has none",
+                    True,
+                )
             if kind is None or (not kind[1] and exclude is not None):
                 break
             if not kind[1]:

@@ -37,8 +37,15 @@ def reading(path: Path) -> Iterator[None]:
     except (MRAError, MemoryError):
         raise
     except Exception as error:
-        cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
-        if not (cause.startswith(("it ", "line ", "the ")) or isinstance(error, FileNotFoundError | PermissionError)):
+        cause = (
+            (getattr(error, "strerror", None) or str(error) or type(error).__name__)
+            .splitlines()[0]
+            .rstrip(".")
+        )
+        if not (
+            cause.startswith(("it ", "line ", "the "))
+            or isinstance(error, FileNotFoundError | PermissionError)
+        ):
             cause = f"it is truncated, damaged or not a {path.suffix} file ({cause[:200]})"
         raise InputError(f"Cannot read {path}: {cause}.") from None
 
@@ -56,16 +63,27 @@ def open_array(path: Path, key: str | None = None, vectors: bool = False) -> Sto
     """The array named ``key``, or the only matrix (or, with ``vectors``, vector) in the file."""
     check_file(path)
     if (reader := READERS.get(path.suffix.lower())) is None:
-        raise InputError(f"Cannot read {path}: its extension is none of {', '.join(READERS)}, .star.")
+        raise InputError(
+            f"Cannot read {path}: its extension is none of {', '.join(READERS)}, .star."
+        )
     with reading(path):
         arrays = reader(path)
-    listed = ", ".join(f"{name!r} {x.shape}" if name else f"an array of shape {x.shape}" for name, x in list(arrays.items())[:30])
+    listed = ", ".join(
+        f"{name!r} {x.shape}" if name else f"an array of shape {x.shape}"
+        for name, x in list(arrays.items())[:30]
+    )
     if key is not None and "" not in arrays:
         if (found := arrays.get(str(key).lstrip("/"))) is None:
-            raise InputError(f"{path} has no array named {key!r}. It holds {listed or 'no arrays of numbers'}.")
+            raise InputError(
+                f"{path} has no array named {key!r}. It holds {listed or 'no arrays of numbers'}."
+            )
         arrays = {key: found}
     for least in (2, 1) if vectors or key is not None or "" in arrays else (2,):
-        matrices = {k: x for k, x in arrays.items() if sum(size != 1 for size in x.shape) >= least and (vectors or len(x.shape) > 1)}
+        matrices = {
+            k: x
+            for k, x in arrays.items()
+            if sum(size != 1 for size in x.shape) >= least and (vectors or len(x.shape) > 1)
+        }
         if len(matrices) > 1:
             names = ", ".join(f"{name!r} {x.shape}" for name, x in list(matrices.items())[:30])
             raise InputError(f"{path} holds several matrices: {names}. Choose one with data.key.")
@@ -73,7 +91,9 @@ def open_array(path: Path, key: str | None = None, vectors: bool = False) -> Sto
             raise InputError(f"Cannot read {path}: it is empty, with shape {shape}.")
         if matrices:
             return matrices.popitem()[1]
-    raise InputError(f"Expected a matrix of observations in {path}, but it holds {listed or 'no arrays of numbers'}.")
+    raise InputError(
+        f"Expected a matrix of observations in {path}, but it holds {listed or 'no arrays of numbers'}."
+    )
 
 
 class FilePart:
@@ -92,10 +112,14 @@ class FilePart:
             if not len(self.skipped):
                 values = self.stored.read((slice(start, stop),))
             elif not self.by_column:
-                values = np.delete(np.asarray(self.stored.read((slice(start, stop),))), self.skipped, 1)
+                values = np.delete(
+                    np.asarray(self.stored.read((slice(start, stop),))), self.skipped, 1
+                )
             else:
                 wanted = np.arange(start, stop)
-                wanted += np.searchsorted(self.skipped - np.arange(len(self.skipped)), wanted, "right")
+                wanted += np.searchsorted(
+                    self.skipped - np.arange(len(self.skipped)), wanted, "right"
+                )
                 values = self.stored.read((slice(wanted[0], wanted[-1] + 1),))[wanted - wanted[0]]
             return as_tensor(values, str(self.path))
 
@@ -109,7 +133,11 @@ class FileSource(Source):
             if part.shape[1:] != parts[0].shape[1:] or 0 in part.shape:
                 raise InputError(
                     f"{part.path} holds observations of shape {part.shape[1:]}"
-                    + (f", but {parts[0].path} holds {parts[0].shape[1:]}." if 0 not in part.shape else ", which is empty.")
+                    + (
+                        f", but {parts[0].path} holds {parts[0].shape[1:]}."
+                        if 0 not in part.shape
+                        else ", which is empty."
+                    )
                 )
         self.starts = np.cumsum([0] + [part.shape[0] for part in parts])
         self.shape = (int(self.starts[-1]), *parts[0].shape[1:])
@@ -120,9 +148,13 @@ class FileSource(Source):
         rows = share(len(self), part, parts)
         for start in rows[::size]:
             stop, pieces = min(start + size, rows.stop), []
-            for i in range(np.searchsorted(self.starts, start, "right") - 1, np.searchsorted(self.starts, stop)):
+            for i in range(
+                np.searchsorted(self.starts, start, "right") - 1, np.searchsorted(self.starts, stop)
+            ):
                 first, last = self.starts[i : i + 2].tolist()
-                pieces.append(self.parts[i].rows(max(start, first) - first, min(stop, last) - first))
+                pieces.append(
+                    self.parts[i].rows(max(start, first) - first, min(stop, last) - first)
+                )
             yield (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).to(self.dtype)
 
     def origins(self, start: int, stop: int) -> list[str] | None:
@@ -137,11 +169,24 @@ def find_files(path: Path) -> list[Path]:
     if not path.is_dir() and not glob.has_magic(str(path)):
         raise InputError(f"Cannot read {path}: there is no such file or folder.")
     with reading(path):
-        listed = list(path.iterdir()) if path.is_dir() else [Path(x) for x in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    files = [x for x in listed if x.suffix.lower() in READERS and not x.name.startswith(".") and not x.is_dir()]
+        listed = (
+            list(path.iterdir())
+            if path.is_dir()
+            else [Path(x) for x in glob.glob(str(path), recursive=True)]
+        )  # noqa: PTH207
+    files = [
+        x
+        for x in listed
+        if x.suffix.lower() in READERS and not x.name.startswith(".") and not x.is_dir()
+    ]
     if not files:
-        raise InputError(f"Cannot read {path}: there is no file there that ends in {', '.join(READERS)}.")
-    return sorted(files, key=lambda x: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", str(x)))])
+        raise InputError(
+            f"Cannot read {path}: there is no file there that ends in {', '.join(READERS)}."
+        )
+    return sorted(
+        files,
+        key=lambda x: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", str(x)))],
+    )
 
 
 def read(
@@ -175,7 +220,9 @@ def read(
     parts, notes = [], {}
     for file, stored in arrays.items():
         skipped = columns_to_skip(stored, str(file), exclude) if len(stored.shape) == 2 else {}
-        notes |= dict.fromkeys(f"Column {column} is left out: {why}." for column, why in skipped.items())
+        notes |= dict.fromkeys(
+            f"Column {column} is left out: {why}." for column, why in skipped.items()
+        )
         parts.append(FilePart(file, stored, list(skipped), layout == "columns"))
     shapes = [part.shape for part in parts]
     is_stack = len(shapes[0]) == 3 and (shapes[0][1] == shapes[0][2] or shapes[0][1] > 16)
@@ -187,15 +234,21 @@ def read(
     return FileSource(str(path), parts, list(notes))
 
 
-def read_signals(path: str | Path, shape: tuple[int, ...], key: str | None = None, layout: str | None = None) -> Tensor:
+def read_signals(
+    path: str | Path, shape: tuple[int, ...], key: str | None = None, layout: str | None = None
+) -> Tensor:
     """Known signals ``(K, *shape)`` from a file that holds them as rows, as columns or singly."""
     path = Path(path).expanduser()
     stored = open_array(path, key, vectors=True)
-    skipped = columns_to_skip(stored, str(path), ()) if len(stored.shape) == 2 and stored.header else {}
+    skipped = (
+        columns_to_skip(stored, str(path), ()) if len(stored.shape) == 2 and stored.header else {}
+    )
     with reading(path):
         values: Any = np.asarray(stored.read((slice(None),)))
     values = np.delete(values, list(skipped), 1) if skipped else values
     for candidate in (values.T, values) if layout == "columns" else (values, values.T):
         if candidate.shape in (shape, (len(candidate), *shape)) and np.isfinite(candidate).all():
             return as_tensor(candidate, str(path)).reshape(-1, *shape)
-    raise InputError(f"Expected {path} to hold finite signals of shape {shape}, got shape {values.shape}.")
+    raise InputError(
+        f"Expected {path} to hold finite signals of shape {shape}, got shape {values.shape}."
+    )

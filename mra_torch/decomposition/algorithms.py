@@ -32,7 +32,9 @@ def _checked(tensor: Any, rank: int) -> Tensor:
             f"Expected a real, finite tensor of order 3, got {tensor.dtype} of shape "
             f"{tuple(tensor.shape)}."
         )
-    check_count(f"The rank of a tensor of shape {tuple(tensor.shape)}", rank, 1, min(tensor.shape[:2]))
+    check_count(
+        f"The rank of a tensor of shape {tuple(tensor.shape)}", rank, 1, min(tensor.shape[:2])
+    )
     return tensor
 
 
@@ -45,7 +47,11 @@ def _orthogonal(tensor: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
         third = (mode_dot(tensor, vectors.T, 0) * vectors.T[..., None]).sum(1).T
         # The components are orthogonal, so the most energy kept is the least residual.
         found = [third.square().sum(), vectors, third]
-        best = [torch.where(found[0] > best[0], a, b) for a, b in zip(found, best, strict=True)] if best else found
+        best = (
+            [torch.where(found[0] > best[0], a, b) for a, b in zip(found, best, strict=True)]
+            if best
+            else found
+        )
     return best[1], best[2]
 
 
@@ -96,7 +102,9 @@ def jennrich(
             factors = _general(tensor, rank, directions)
         else:
             values, basis = tl.eigh(as_tensor(gram, "gram").to(tensor))
-            least = values[-1].abs() * torch.finfo(tensor.dtype).eps + torch.finfo(tensor.dtype).tiny
+            least = (
+                values[-1].abs() * torch.finfo(tensor.dtype).eps + torch.finfo(tensor.dtype).tiny
+            )
             roots, basis = values[-rank:].clamp_min(floor).maximum(least).sqrt(), basis[:, -rank:]
             whitened = multi_mode_dot(tensor, [basis / roots] * 2, modes=[0, 1], transpose=True)
             vectors, third = _orthogonal(whitened, directions)

@@ -24,8 +24,13 @@ def average_orbits(copies: Tensor, count: int) -> Tensor:
     """Sort ``(count · d, C, d)`` noisy shifted copies into ``count`` orbits, and average each."""
     d = copies.shape[-1]
     spectra, norms = rfft(copies), copies.square().sum((1, 2))
-    overlaps = [irfft(torch.einsum("acf,bcf->abf", x, spectra.conj()), n=d).amax(2) for x in spectra.split(64)]
-    distances = (norms + norms[:, None] - 2 * torch.cat(overlaps)) / (norms + norms[:, None] + 1e-300)
+    overlaps = [
+        irfft(torch.einsum("acf,bcf->abf", x, spectra.conj()), n=d).amax(2)
+        for x in spectra.split(64)
+    ]
+    distances = (norms + norms[:, None] - 2 * torch.cat(overlaps)) / (
+        norms + norms[:, None] + 1e-300
+    )
     signals = []
     for _ in range(count):
         # The copy with the most close neighbours leads the next orbit.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fft import irfft
 
 from mra_torch.estimation.fit import Fit
+from mra_torch.estimation.information import ALIGNABLE_SNR
 from mra_torch.estimation.model import Model
 from mra_torch.estimation.outcome import WANTED_ERROR, Outcome, relative_error
 from mra_torch.estimation.solver import Solver
@@ -27,7 +28,9 @@ def bic(log_likelihood: float, parameters: float, count: float) -> float:
     return parameters * math.log(count) - 2 * log_likelihood
 
 
-def count_classes(fit: Callable[[int, T | None], tuple[T, float] | None], most: int) -> tuple[T, dict[int, float]]:
+def count_classes(
+    fit: Callable[[int, T | None], tuple[T, float] | None], most: int
+) -> tuple[T, dict[int, float]]:
     """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best.
 
     ``fit`` returns a fit and its criterion, or ``None`` to end the count.
@@ -47,12 +50,16 @@ def count_classes(fit: Callable[[int, T | None], tuple[T, float] | None], most: 
 def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
     """For each pair of classes, their squared distance over its sampling variance."""
     model, count = fit.estimate, fit.model.num_classes
-    signals = irfft(model.signals * model.degrees.sign() / model.noise.sqrt(), n=model.d, norm="ortho")
+    signals = irfft(
+        model.signals * model.degrees.sign() / model.noise.sqrt(), n=model.d, norm="ortho"
+    )
     variances = (fit.variance * model.precision).sum((1, 2))
     if any_gain:
         sizes = signals.square().sum((1, 2)).clamp_min(1e-300)
         signals, variances = signals / sizes.sqrt()[:, None, None], variances / sizes
-    distances = torch.stack([rho(signals, x, fractional=True, channels=True) for x in signals[:count]])
+    distances = torch.stack(
+        [rho(signals, x, fractional=True, channels=True) for x in signals[:count]]
+    )
     ratios = distances.square() / (variances[:count, None] + variances)
     ratios.diagonal().fill_(math.inf)
     return ratios
@@ -70,6 +77,9 @@ def _suspect(fit: Fit) -> tuple[int, int] | None:
 
 def without_spares(solver: Solver, fit: Fit) -> Fit:
     """Drop classes that only fit the noise, provided that the rest are then well determined."""
+    if _suspect(fit) is not None and float(fit.model.row_snr.median()) > ALIGNABLE_SNR:
+        # A class may be idle only because the search has missed a rare one.
+        fit = max(fit, solver.climb(solver.starts.again(fit.estimate)), key=solver.log_likelihood)
     best = fit
     while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
         model, (spare, heir) = fit.estimate, pair

@@ -1,6 +1,5 @@
 """From the statistics of a pass to residuals, gradients and the EM update."""
 
-import torch
 from torch import Tensor
 
 from mra_torch.estimation.grid import grid_of

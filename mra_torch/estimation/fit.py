@@ -59,7 +59,9 @@ class Fit:
     def gradient(self) -> Tensor:
         model = self.model
         gradient = parameters.gradient(model, self.stats) - self._pull
-        parameters.split(gradient, model)[1].add_(CLASS_PSEUDOCOUNT * (1 - len(model) * model.weights))
+        parameters.split(gradient, model)[1].add_(
+            CLASS_PSEUDOCOUNT * (1 - len(model) * model.weights)
+        )
         return gradient
 
     @cached_property

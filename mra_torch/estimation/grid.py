@@ -53,7 +53,9 @@ def regridded(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> Model:
 class Grid:
     """``points`` equally spaced shifts of rows of ``d`` samples."""
 
-    def __init__(self, d: int, points: int, dtype: torch.dtype, device: torch.device, dense: bool = True) -> None:
+    def __init__(
+        self, d: int, points: int, dtype: torch.dtype, device: torch.device, dense: bool = True
+    ) -> None:
         self.d, self.points, self.frequencies = d, points, d // 2 + 1
         self.shifts = torch.arange(points, device=device, dtype=torch.float64) * d / points
         self.bins = (self.shifts + 0.5).long() % d  # the nearest sample

@@ -136,7 +136,9 @@ def fisher(model: Model, budget: float, seed: int, width: int | None = None) -> 
         aligned = float(model.row_snr[: model.num_classes].min()) > ALIGNABLE_SNR
         width = CORE_ALIGNED if aligned else CORE_UNALIGNED
     core, likelihood = _core(model, width), Likelihood(model)
-    count = int(max(budget, FEWEST_ROWS_PER_PARAMETER * len(core), FEWEST_ROWS_PER_CLASS * len(model)))
+    count = int(
+        max(budget, FEWEST_ROWS_PER_PARAMETER * len(core), FEWEST_ROWS_PER_CLASS * len(model))
+    )
     complete = parameters.complete_information(model)
     dense, diagonal = complete.new_zeros((len(core), len(core))), torch.zeros_like(complete)
     for rows, weights in draw(likelihood, count, seed):

@@ -9,6 +9,7 @@ from torch import Tensor
 from mra_torch.estimation.moment_problem import MomentProblem
 
 MAX_STEPS = 150
+HOPELESS = 300  # A start that needs more steps than this to catch the best is given up.
 CHECK_EVERY = 2  # steps between looks at the costs, each of which waits for the device
 
 
@@ -68,7 +69,8 @@ def descend(
         unknowns = torch.where(better[:, None], trial, unknowns)
         costs = torch.where(better, trial_costs, costs)
         promised = (gradient * change).sum(1)
-        slow = (promised < tolerance * before + floor) & (failed == 0) & (damping < 1)
+        needed = (tolerance * before + floor).maximum((before - before.min()) / HOPELESS)
+        slow = (promised < needed) & (failed == 0) & (damping < 1)
         finished |= (slow | (damping > 1e4)) & ~holding
         holding &= (step + 1 < equal_steps) & ~(better & (gain < 0.01 * before))
         damping *= torch.where(better, torch.where(gain > promised / 2, 0.25, 0.8), 4)

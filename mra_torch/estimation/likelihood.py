@@ -43,7 +43,11 @@ def log_prior(model: Model, grid: Grid) -> Tensor:
 
 def log_normaliser(model: Model) -> Tensor:
     """The log density of the noise at zero."""
-    spread, size, tail = -(model.degrees * model.noise.log()).sum() / 2, model.degrees.sum(), model.tail
+    spread, size, tail = (
+        -(model.degrees * model.noise.log()).sum() / 2,
+        model.degrees.sum(),
+        model.tail,
+    )
     if tail == math.inf:
         return spread - size / 2 * math.log(2 * math.pi)
     shape = torch.lgamma((tail + size) / 2) - math.lgamma(tail / 2)
@@ -108,7 +112,9 @@ class Likelihood:
         self.precision = model.precision.flatten().repeat_interleave(2).to(self.dtype)
         # Smaller odds change no sum, and would end as subnormal numbers, which are slow.
         self.floor = 2 * math.log2(torch.finfo(self.dtype).eps)
-        self.rows = chunk_rows(2 * max(len(model) * grid.points, model.signals.numel()), model.device)
+        self.rows = chunk_rows(
+            2 * max(len(model) * grid.points, model.signals.numel()), model.device
+        )
 
     def chunks(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         for block in blocks:
@@ -122,8 +128,16 @@ class Likelihood:
         fits, tail = correlate(rows, self.templates, self.grid), self.model.tail
         if self.gaussian:
             return fits.add_(self.offsets), None, squares
-        stretch = fits.add_(self.norms).add_((squares @ self.precision / tail)[:, None, None]).clamp_min_(1)
-        return stretch.log2().mul_(-(tail + self.model.size) / 2).add_(self.offsets), stretch, squares
+        stretch = (
+            fits.add_(self.norms)
+            .add_((squares @ self.precision / tail)[:, None, None])
+            .clamp_min_(1)
+        )
+        return (
+            stretch.log2().mul_(-(tail + self.model.size) / 2).add_(self.offsets),
+            stretch,
+            squares,
+        )
 
     def class_odds(self, rows: Tensor) -> Tensor:
         """``(n, K)``: each class's posterior over the best one's, however small."""
@@ -131,7 +145,9 @@ class Likelihood:
         for chunk in self.chunks([rows]):
             logits = self.logits(chunk)[0]
             top = logits.amax(2)
-            found.append(logits.sub_(top[..., None]).clamp_min_(self.floor).exp2_().sum(2).log2() + top)
+            found.append(
+                logits.sub_(top[..., None]).clamp_min_(self.floor).exp2_().sum(2).log2() + top
+            )
         bits = torch.cat(found).double()
         return (bits - bits.amax(1, True)).clamp_min(-900).exp2()
 
@@ -145,7 +161,11 @@ class Likelihood:
         else:
             odds = logits.clamp_min_(self.floor).exp2_()
         total = odds.flatten(1).sum(1)
-        pull = odds if stretch is None else (odds / stretch).mul_(1 + self.model.size / self.model.tail)
+        pull = (
+            odds
+            if stretch is None
+            else (odds / stretch).mul_(1 + self.model.size / self.model.tail)
+        )
         return Posterior(odds, total, pull, total.log2().add_(top), squares)
 
     def row_likelihood(self, posterior: Posterior) -> Tensor:

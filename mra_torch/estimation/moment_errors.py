@@ -51,7 +51,9 @@ def sampling_modes(solution: Solution, seed: int) -> Tensor:
     matrix = _pinned(solution, solution.unknowns, matrix[0])
     inverse = torch.linalg.inv(matrix + torch.diag(ridge + 1e-12 * matrix.diagonal().mean()))
     # What the prior decides is as uncertain as the prior.
-    random = normal(pulls.shape[1:], generator(seed, 9), ridge.device) * (ridge[:, None] / count).sqrt()
+    random = (
+        normal(pulls.shape[1:], generator(seed, 9), ridge.device) * (ridge[:, None] / count).sqrt()
+    )
     return _as_modes(solution, (inverse @ (pulls[0] + random)).T)
 
 
@@ -62,11 +64,18 @@ def blind_modes(solution: Solution) -> Tensor | None:
     """
     fit, problem, data = solution.fit, solution.fit.problem, solution.fit.data
     excess = data.power - data.full(solution.model.noise)
-    error = SIGNIFICANT * data.power / data.count**0.5 * (data.full(solution.model.noise) / data.power.clamp_min(1e-300)).sqrt()
+    error = (
+        SIGNIFICANT
+        * data.power
+        / data.count**0.5
+        * (data.full(solution.model.noise) / data.power.clamp_min(1e-300)).sqrt()
+    )
     varies = torch.arange(len(excess), device=excess.device) >= data.table.channels
     present = varies & (excess > error.maximum(1e-6 * excess[varies].max()))
     absent = varies & ~present
-    if not (present.any() and absent.any() and error[absent].max() < 0.1 * excess[present].median()):
+    if not (
+        present.any() and absent.any() and error[absent].max() < 0.1 * excess[present].median()
+    ):
         return None
     kept = torch.cat([(~absent).repeat(fit.num_classes), absent.new_ones(fit.num_classes)])
     unknowns = solution.unknowns.clone()
@@ -79,7 +88,9 @@ def blind_modes(solution: Solution) -> Tensor | None:
     null = (vectors * scale[:, None])[:, values < 1e-9].T
     if not len(null):
         return None
-    modes = _as_modes(solution, null.new_zeros((len(null), len(unknowns))).index_copy(1, chosen, null))
+    modes = _as_modes(
+        solution, null.new_zeros((len(null), len(unknowns))).index_copy(1, chosen, null)
+    )
     turns = modes.abs() / solution.model.signals.abs()[:, None].clamp_min(1e-300)
     return modes / turns.amax((0, 2, 3), True).clamp_min(1e-300)
 

@@ -13,10 +13,7 @@ from mra_torch.estimation.levenberg import Descent, descend
 from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import NOISE_FLOOR, Model, Report, power, silent
 from mra_torch.estimation.moment_problem import MomentProblem, indices
-from mra_torch.estimation.survey import noise_only
-from mra_torch.invariants.corrections import add_constant
 from mra_torch.invariants.products import products
-from mra_torch.invariants.sums import sum_invariants
 
 NOISE_KNOTS = 8  # coloured noise is piecewise linear in frequency; moments cannot tell more
 EQUAL_STEPS = 25
@@ -57,7 +54,9 @@ class MomentFit:
             known, basis = 0 * used, self._noise_basis() * used[:, None]
         else:
             known, basis = self.noise.repeat(entries.d) * used, used.new_zeros((len(used), 0))
-        return MomentProblem(entries, self.num_classes, moments, weights.sqrt(), survival, known, basis)
+        return MomentProblem(
+            entries, self.num_classes, moments, weights.sqrt(), survival, known, basis
+        )
 
     def _noise_basis(self) -> Tensor:
         d, like = self.data.table.d, self.scale
@@ -77,8 +76,14 @@ class MomentFit:
         basis = problem.noise_basis
         # The bispectrum's size, less its sampling error, tells the signal's share of the power.
         third = problem.moments[data.table.span(3)]
-        share = float(self.num_classes * (power(third).mean() - 1 / data.count).clamp_min(0)) ** (1 / 3)
-        ratios = torch.where(basis > 0.5 * basis.amax(0) * (self.coloured), total[:, None] / basis.sum(1, True), math.inf)
+        share = float(self.num_classes * (power(third).mean() - 1 / data.count).clamp_min(0)) ** (
+            1 / 3
+        )
+        ratios = torch.where(
+            basis > 0.5 * basis.amax(0) * (self.coloured),
+            total[:, None] / basis.sum(1, True),
+            math.inf,
+        )
         noise = ratios[data.table.channels :].amin(0).nan_to_num(posinf=0) * (1 - min(share, 1) / 3)
         excess = (total - problem.noise - basis @ noise).clamp_min(0)
         excess[: data.table.channels] = excess[: data.table.channels].minimum(excess.mean())
@@ -89,7 +94,9 @@ class MomentFit:
         variance = self.guess[0] * self.scale**2
         typical = variance[self.data.table.channels :].mean()
         signals = (self.scale**2 / (variance + typical) * 2).repeat(self.num_classes)
-        signals = torch.where(self.data.full(self.data.null.degrees > 0).repeat(self.num_classes), signals, 1e6)
+        signals = torch.where(
+            self.data.full(self.data.null.degrees > 0).repeat(self.num_classes), signals, 1e6
+        )
         logits = signals.new_full((self.num_classes,), LOGIT_PRECISION)
         ridge = torch.cat([signals, logits, signals.new_zeros(self.problem.sizes[2])])
         return ridge if self.prior else 1e-6 * ridge
@@ -105,16 +112,23 @@ class MomentFit:
         data, basis = self.data, self.problem.noise_basis
         signals = model.signals.clone()
         signals[:, :, 0] -= data.means
-        share = (basis.sum(1) > 0) * (torch.arange(len(basis), device=basis.device) >= data.table.channels)
+        share = (basis.sum(1) > 0) * (
+            torch.arange(len(basis), device=basis.device) >= data.table.channels
+        )
         weights = basis * (self.scale**2 * share)[:, None]
         noise = data.full(model.noise) @ weights / weights.sum(0).clamp_min(1e-30)
-        return self.problem.pack(data.full(signals)[None] / self.scale, model.weights[None], noise[None])
+        return self.problem.pack(
+            data.full(signals)[None] / self.scale, model.weights[None], noise[None]
+        )
 
     def model(self, unknowns: Tensor) -> Model:
         """The model for one row of unknowns."""
         data = self.data
         spectra, weights, noise = (x[0] for x in self.problem.unpack(unknowns[None]))
-        signals, noise = data.half(spectra * self.scale).clone(), data.half(noise * self.scale**2).clone()
+        signals, noise = (
+            data.half(spectra * self.scale).clone(),
+            data.half(noise * self.scale**2).clone(),
+        )
         if not self.trust_means:
             noise[:, 0] = data.null.noise[:, 0] - weights @ power(signals[:, :, 0])
         signals[:, :, 0] += data.means
@@ -133,14 +147,20 @@ class MomentFit:
         left = max(self.problem.degrees - sum(self.problem.sizes), 0)
         return cost < 1.1 * left + 4 * math.sqrt(2 * left) + sum(self.problem.sizes) / 2 + 5
 
-    def polish(self, starts: Tensor, tolerance: float = 1e-4, free: Tensor | None = None) -> "Solution":
+    def polish(
+        self, starts: Tensor, tolerance: float = 1e-4, free: Tensor | None = None
+    ) -> "Solution":
         return self.best(descend(self.problem, starts, self.ridge, tolerance=tolerance, free=free))
 
     def best(self, descent: Descent) -> "Solution":
         best = descent.costs.nan_to_num(math.inf).argmin()
-        return Solution(self, descent.unknowns[best], float(descent.costs[best]), bool(descent.finished[best]))
+        return Solution(
+            self, descent.unknowns[best], float(descent.costs[best]), bool(descent.finished[best])
+        )
 
-    def solve(self, seed: int, rounds: range, starts: Iterable[Model] = (), report: Report = silent) -> "Solution":
+    def solve(
+        self, seed: int, rounds: range, starts: Iterable[Model] = (), report: Report = silent
+    ) -> "Solution":
         """Descend from ``starts`` and from random ones, until the lowest minimum is met twice."""
         problem = self.problem
         batch = max(2, min(4, (1 << 22) // sum(problem.sizes) ** 2))

@@ -113,7 +113,9 @@ class MomentProblem:
         basis = self.noise_basis[found.struck[single, 0]]
         return found.target[single], found.source[single], found.sign[single, None], basis[:, None]
 
-    def normal_equations(self, unknowns: Tensor, others: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def normal_equations(
+        self, unknowns: Tensor, others: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """``JᵀJ (B, P, P)`` and ``Jᵀr (B, P, 1)``, or ``Jᵀ`` times ``others (E, B, R)`` instead."""
         spectra, weights, values, data = self._terms(unknowns)
         (entries, order), size = self.indices.factors.shape, self.table.size
@@ -145,7 +147,9 @@ class MomentProblem:
         mirror = square.index_select(1, negated)
         square = square.real + mirror.imag + (mirror.real - square.imag).index_select(0, negated)
         square = square.permute(2, 3, 0, 4, 1).reshape(batch, classes * size, -1) / 2
-        cross = (cross.real + cross.imag)[:size] + (cross.real - cross.imag).index_select(0, negated)
+        cross = (cross.real + cross.imag)[:size] + (cross.real - cross.imag).index_select(
+            0, negated
+        )
         cross = cross.permute(1, 2, 0, 3).flatten(1, 2) / 2
         columns, own = torch.view_as_real(dense).permute(1, 2, 0, 3).flatten(2), sum(self.sizes[1:])
         corner = columns[:, :own] @ columns.mT

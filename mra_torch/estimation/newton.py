@@ -1,18 +1,16 @@
 """Climbing the likelihood of all rows: by EM while that is fast, then by Newton steps."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from mra_torch.data.rows import Rows
 from mra_torch.estimation import parameters, prior
-from mra_torch.estimation.em import CLASS_PSEUDOCOUNT, maximise, promised_gain, with_shifts_seen
+from mra_torch.estimation.em import maximise, promised_gain, with_shifts_seen
 from mra_torch.estimation.fit import Fit
 from mra_torch.estimation.grid import regridded
-from mra_torch.estimation.information import CERTAIN_SNR, Information, Inverse, budget_for, fisher
+from mra_torch.estimation.information import CERTAIN_SNR, Inverse, budget_for, fisher
 from mra_torch.estimation.likelihood import Likelihood, Statistics, statistics
 from mra_torch.estimation.model import Model, Report, power
 
@@ -85,7 +83,9 @@ class Climb:
         while float(model.row_snr[: model.num_classes].min()) > CERTAIN_SNR and not self.exhausted:
             new = maximise(model, stats)
             gain = promised_gain(model, new, stats)
-            if not tolerance(model) < gain < max(FAST_RATE * last, 0) and not self._far(gain, stats):
+            if not tolerance(model) < gain < max(FAST_RATE * last, 0) and not self._far(
+                gain, stats
+            ):
                 break
             model, last = regridded(new), gain
             stats = self.measure(model)
@@ -103,7 +103,9 @@ class Climb:
             settled = step is not None and not stale and (passes == self.passes or not matters)
             if settled or self.exhausted or self._on_plateau():
                 return replace(fit, converged=settled or not self.exhausted, last_step=step)
-            learned = None if fit.prior is None else prior.relearn(fit.model, fit.prior, fit.variance)
+            learned = (
+                None if fit.prior is None else prior.relearn(fit.model, fit.prior, fit.variance)
+            )
             if stale:
                 model = regridded(fit.model)
                 fit = self.around(model, fit.stats if model is fit.model else self.measure(model))
@@ -121,7 +123,9 @@ class Climb:
     def _is_stale(fit: Fit) -> bool:
         old, new = fit.information.model, fit.model
         moved = (power(new.signals - old.signals) * new.precision)[..., 1:].sum((1, 2))
-        changes = (new.weights / old.weights).log().abs().max() + (new.noise / old.noise).log().abs().max()
+        changes = (new.weights / old.weights).log().abs().max() + (
+            new.noise / old.noise
+        ).log().abs().max()
         return bool((moved > STALE**2 * old.row_snr).any() | (changes > 3 * STALE))
 
     def _steps(self, fit: Fit) -> tuple[Fit, Tensor | None]:

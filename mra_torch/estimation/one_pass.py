@@ -49,7 +49,9 @@ def _with_weights(fit: MomentFit, model: Model) -> Solution:
     return fit.polish(fit.start_at(model), 1e-9, free)
 
 
-def decompositions(data: MeanInvariants, fit: MomentFit, like: Model, job: Job) -> Iterator[Solution]:
+def decompositions(
+    data: MeanInvariants, fit: MomentFit, like: Model, job: Job
+) -> Iterator[Solution]:
     """Jennrich's answer and then CP's, for data with the noise of ``like``."""
     from mra_torch.decomposition.orbits import Decomposer  # tensorly is slow to import
 
@@ -66,13 +68,17 @@ def decompositions(data: MeanInvariants, fit: MomentFit, like: Model, job: Job) 
         yield solution
 
 
-def by_moment_fit(data: MeanInvariants, num_classes: int, job: Job, patient: bool = True) -> Solution:
+def by_moment_fit(
+    data: MeanInvariants, num_classes: int, job: Job, patient: bool = True
+) -> Solution:
     """The moment fit, with the decompositions among its starts if ``data`` allows and they are cheap."""
     lower, options = data.up_to(job.options.order), job.options
     starts = [] if job.start is None or len(job.start) != num_classes else [job.start]
     if _is_small(data.null, num_classes) and data.table.order >= decomposition_order(num_classes):
         rough = MomentFit(lower, num_classes, job.noise).solve(job.seed, range(1))
-        starts += [solution.model for solution in decompositions(data, rough.fit, rough.model, job)][-1:]
+        starts += [
+            solution.model for solution in decompositions(data, rough.fit, rough.model, job)
+        ][-1:]
     report = job.listener.stage("moments")
     solution = fit_moments(lower, num_classes, job.noise, options, job.seed, starts, report)
     if patient:
@@ -103,7 +109,9 @@ def by_decomposition(data: MeanInvariants, num_classes: int, job: Job, refined: 
     outcome = conclude_moments(reference, job.seed)
     assert outcome.errors is not None
     # The moment fit is the more accurate, so the distance to it is nearly all extra error.
-    ours, theirs = (irfft(x.model.signals, n=data.table.d, norm="ortho") for x in (solution, reference))
+    ours, theirs = (
+        irfft(x.model.signals, n=data.table.d, norm="ortho") for x in (solution, reference)
+    )
     paired = match(theirs, ours)
     distance = power(rfft(paired.aligned - ours, norm="ortho"))
     modes = outcome.errors.modes[paired.order] * phases(paired.shifts, data.table.d)[:, None, None]

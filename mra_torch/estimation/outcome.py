@@ -39,7 +39,9 @@ def relative_error(model: Model, variance: Tensor) -> float:
     return float(((variance * model.degrees).sum() / size).sqrt())
 
 
-def near_the_floor(model: Model, errors: "Errors", count: float, shrink: bool) -> tuple[Model, "Errors"]:
+def near_the_floor(
+    model: Model, errors: "Errors", count: float, shrink: bool
+) -> tuple[Model, "Errors"]:
     """Allow for the other summits that a quadratic approximation does not see.
 
     They matter as the error that comes from not knowing the shifts nears ``NOISE_ERROR``.
@@ -100,7 +102,9 @@ class Outcome:
         model = model.select(order)
         shifts = torch.zeros_like(model.weights)
         if model.fractional and model.d % 2 == 0:  # Samples hold only the real part of the last.
-            shifts = (model.signals[..., -1].square() * model.precision[:, -1]).sum(1).angle() / (2 * math.pi)
+            shifts = (model.signals[..., -1].square() * model.precision[:, -1]).sum(1).angle() / (
+                2 * math.pi
+            )
         model = model.shifted(shifts)
         if model.shift_prior is None:
             whole = canonical_shift(irfft(model.signals, n=model.d))
@@ -113,4 +117,6 @@ class Outcome:
             turn = phases(shifts + whole, model.d)[:, None, None]
             errors = Errors(errors.modes[order] * turn, errors.diagonal[order])
         model = model.shifted(whole)
-        return replace(self, model=model if model.fractional else model.with_whole_shifts(), errors=errors)
+        return replace(
+            self, model=model if model.fractional else model.with_whole_shifts(), errors=errors
+        )

@@ -33,8 +33,11 @@ class Search:
     report: Report
     hard: bool = False  # align each row to one class and shift
     varying: bool = False  # rows may differ in noise level
+    patience: int = 1  # rounds in a row that may fail, and one more from three classes up
 
-    def polish(self, model: Model, iterations: int = MAX_ITERATIONS, least: int = 1) -> tuple[Model, float]:
+    def polish(
+        self, model: Model, iterations: int = MAX_ITERATIONS, least: int = 1
+    ) -> tuple[Model, float]:
         """EM until it crawls. Returns the model and about its log likelihood."""
         last = value = -math.inf
         for iteration in range(iterations):
@@ -82,13 +85,18 @@ class Search:
         odds = Likelihood(model).class_odds(self.pilot) / model.weights
         while model.num_classes > num_classes:
             # Row j holds the weights without class j, which two EM steps hand to its neighbours.
-            without = 1 - torch.eye(model.num_classes, len(model), dtype=odds.dtype, device=odds.device)
+            without = 1 - torch.eye(
+                model.num_classes, len(model), dtype=odds.dtype, device=odds.device
+            )
             weights = model.weights * without
             for _ in range(2):
                 weights = weights * ((odds @ weights.T).reciprocal().T @ odds) / len(odds)
             dropped = int((odds @ weights.T).log().sum(0).argmax())
             kept = [k for k in range(len(model)) if k != dropped]
-            model, odds = model.but(weights=weights[dropped].clamp_min(1e-9)).select(kept), odds[:, kept]
+            model, odds = (
+                model.but(weights=weights[dropped].clamp_min(1e-9)).select(kept),
+                odds[:, kept],
+            )
         return model
 
     def first(self, null: Model, num_classes: int) -> tuple[Model, float]:
@@ -106,7 +114,7 @@ class Search:
         best, best_value = model, -math.inf
         if model.num_classes == num_classes:
             best, best_value = self.polish(model)
-        failures, patience = 0, 1 if num_classes < 3 else 2
+        failures, patience = 0, self.patience + (num_classes > 2)
         for _ in range(MAX_ROUNDS + num_classes // 2):
             extra = self.spare(num_classes) + max(num_classes - best.num_classes, 0)
             grown = self.polish(self.grow(best, extra), least=4)[0]

@@ -39,7 +39,9 @@ class Solver:
 
     def _random_start(self, num_classes: int) -> Model:
         null = self.null.with_means(False).with_white_noise()
-        draws = normal((num_classes, *null.noise.shape, 2), generator(self.job.seed, 4), null.device)
+        draws = normal(
+            (num_classes, *null.noise.shape, 2), generator(self.job.seed, 4), null.device
+        )
         signals = torch.view_as_complex(draws.double()) * (null.noise / 2 / null.size).sqrt() * 2
         signals[:, :, 0] = null.signals[0, :, 0]
         weights = null.weights.repeat(num_classes) / num_classes
@@ -51,7 +53,9 @@ class Solver:
         # Each of these may send the fit round again, once. They are in order of how much they mislead.
         pending = [self._grid, self._row_noise, self._noise, self._noise, self._means, self._noise]
         while True:
-            climb = Climb(self.rows, report, options.max_passes or MAX_PASSES[self.method], self.job.seed)
+            climb = Climb(
+                self.rows, report, options.max_passes or MAX_PASSES[self.method], self.job.seed
+            )
             if self.method == "likelihood":
                 fit = climb.by_newton(model, options.prior != "none")
             else:

@@ -25,6 +25,7 @@ from mra_torch.invariants.tables import table
 QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
 # The search begins with this many rows per class: fewer, the longer they are.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
+THOROUGH = 3  # the factor on the rows and the patience of a second search
 
 
 class Starts:
@@ -48,7 +49,9 @@ class Starts:
         """Whether shifts are known to be whole before anything is fitted."""
         if self.options.shifts != "auto":
             return self.options.shifts == "whole"
-        return not self.uneven and survey.shifts_are_whole(self.rows.sample, self.null, self.job.seed)
+        return not self.uneven and survey.shifts_are_whole(
+            self.rows.sample, self.null, self.job.seed
+        )
 
     @cached_property
     def band(self) -> Model:
@@ -71,7 +74,13 @@ class Starts:
             return self.completed(searched)
         # The search has learnt its own rows by heart, so all rows must judge.
         rivals = [self.completed(model, means=False) for model in (fitted, searched)]
-        return self.completed(max(rivals, key=lambda x: float(self.rows.total(statistics, x).log_likelihood)))
+        return self.completed(
+            max(rivals, key=lambda x: float(self.rows.total(statistics, x).log_likelihood))
+        )
+
+    def again(self, model: Model) -> Model:
+        """A longer search from ``model``, on more rows, for a rare class that the first has missed."""
+        return self.completed(self._by_search(model.num_classes, model, THOROUGH)[0])
 
     def _by_moments(self, num_classes: int, quick: bool) -> tuple[Model | None, bool]:
         """The moment fit's model, and whether a search could add nothing to it."""
@@ -98,34 +107,49 @@ class Starts:
     def _search(self, pilot: Tensor, report: Report = silent) -> Search:
         return Search(pilot, self.random, report, self.hard, self.options.row_noise != "equal")
 
-    def _by_search(self, num_classes: int, start: Model | None) -> tuple[Model, bool]:
+    def _by_search(
+        self, num_classes: int, start: Model | None, effort: int = 1
+    ) -> tuple[Model, bool]:
         """The best model on a pilot, which grows until the model also holds on other rows."""
         band, report = self.band, self.job.listener.stage("search")
         sample = self.rows.sample[..., : band.d // 2 + 1]
         size = min(max(PILOT_VALUES // int(band.size), FEWEST_PILOT_ROWS), MOST_PILOT_ROWS)
-        size *= max(num_classes, 2)
+        size *= max(num_classes, 2) * effort
         model = None if start is None else survey.resampled(start, band)
+        holds = True
         while True:
             pilot, others = sample[:size].contiguous(), sample[size : 2 * size]
             if len(others) < size // 2:
                 pilot = sample.contiguous()
-            search = self._search(pilot, report if report is silent else lambda x, value: report(self._full_length(x), value))
+            search = self._search(
+                pilot,
+                report
+                if report is silent
+                else lambda x, value: report(self._full_length(x), value),
+            )
+            search.patience = effort
             roomy = len(pilot) > 30 * num_classes and self.options.noise != "white"
             null = self._loosened(band, roomy)
             candidates = [] if model is None else [self._loosened(model, roomy)]
-            if model is None or size > 2 * MOST_PILOT_ROWS * num_classes:
+            if model is None or not holds:
                 # Smooth signals show best against white noise, others once colour is taken out.
                 spectrum = band.noise[:, 1:][band.degrees[:, 1:] > 0]
                 peaked = roomy and bool(spectrum.max() > 6 * spectrum.median())
                 nulls = [null.with_white_noise(), null] if peaked else [null]
                 found = max((search.first(x, num_classes) for x in nulls), key=lambda x: x[1])
                 candidates.append(found[0].but(coloured=roomy))
-            model, value = max((search.improve(x, num_classes) for x in candidates), key=lambda x: x[1])
+            model, value = max(
+                (search.improve(x, num_classes) for x in candidates), key=lambda x: x[1]
+            )
             if len(pilot) == len(sample):
                 holds = float(model.row_snr[:num_classes].min()) > 2 * ALIGNABLE_SNR
                 break
             gains = [
-                float(statistics([x], model, self.hard).log_likelihood - statistics([x], null.but(tail=model.tail), self.hard).log_likelihood) / len(x)
+                float(
+                    statistics([x], model, self.hard).log_likelihood
+                    - statistics([x], null.but(tail=model.tail), self.hard).log_likelihood
+                )
+                / len(x)
                 for x in (pilot, others)
             ]
             if holds := gains[1] > 0.7 * gains[0] > 0:
@@ -163,7 +187,11 @@ class Starts:
     def _with_shift_prior(self, model: Model) -> Model:
         if not self.uneven or model.shift_prior is not None:
             return model if self.uneven else model.but(shift_prior=None)
-        return model.but(shift_prior=torch.full((len(model), model.d), 1 / model.d, dtype=torch.float64, device=model.device))
+        return model.but(
+            shift_prior=torch.full(
+                (len(model), model.d), 1 / model.d, dtype=torch.float64, device=model.device
+            )
+        )
 
     def completed(self, model: Model, means: bool = True) -> Model:
         """``model`` made to obey the options, with the rows' means in it if they are plausible."""
@@ -177,10 +205,16 @@ class Starts:
         elif options.shifts == "fractional" or model.fractional:
             model = with_fine_grid(model)
         if options.noise != "auto":
-            model = model.but(coloured=True) if options.noise == "coloured" else model.with_white_noise()
+            model = (
+                model.but(coloured=True)
+                if options.noise == "coloured"
+                else model.with_white_noise()
+            )
         if options.row_noise != "auto":
             varies = options.row_noise == "varying"
-            model = model.but(tail=structure.tail_of(self.rows.sample, model, True) if varies else math.inf)
+            model = model.but(
+                tail=structure.tail_of(self.rows.sample, model, True) if varies else math.inf
+            )
         return with_given_noise(self._with_shift_prior(model), self.job.noise)
 
 
@@ -188,4 +222,6 @@ def with_given_noise(model: Model, noise: Tensor | None) -> Model:
     """``model`` with the given white ``noise (C,)``, unless its own is coloured or varies by row."""
     if noise is None or model.coloured or model.tail < math.inf:
         return model.but(known_noise=False)
-    return model.but(noise=torch.where(model.degrees > 0, noise[:, None], model.noise), known_noise=True)
+    return model.but(
+        noise=torch.where(model.degrees > 0, noise[:, None], model.noise), known_noise=True
+    )

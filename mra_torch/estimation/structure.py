@@ -8,10 +8,10 @@ from torch import Tensor
 from mra_torch.estimation import parameters
 from mra_torch.estimation.em import misfit
 from mra_torch.estimation.fit import Fit
-from mra_torch.estimation.likelihood import Likelihood, Statistics, correlate, templates
 from mra_torch.estimation.grid import norms
-from mra_torch.estimation.survey import SIGNIFICANT
+from mra_torch.estimation.likelihood import Likelihood, Statistics, correlate, templates
 from mra_torch.estimation.model import NOISE_FLOOR, Model
+from mra_torch.estimation.survey import SIGNIFICANT
 
 # Whole shifts are kept unless fractional ones gain this much.
 FRACTIONAL_NATS = 8.0
@@ -81,12 +81,16 @@ def with_mean_gain(rows: Tensor, model: Model) -> Model:
     mass, excess = torch.cat(masses).double(), torch.cat(excesses).double()
     significant = excess.sum(0).abs() > SIGNIFICANT * excess.norm(dim=0)
     gain = 1 + significant * excess.sum(0) / mass.sum(0).clamp_min(1e-300)
-    return model.but(signals=torch.where(model.degrees > 0, model.signals * gain[:, None, None], model.signals))
+    return model.but(
+        signals=torch.where(model.degrees > 0, model.signals * gain[:, None, None], model.signals)
+    )
 
 
 def colour_gain(model: Model, count: int) -> float:
     """At most the nats that ``model`` owes to the colour of its noise, over ``count`` rows."""
-    return count * float((model.degrees * (model.whitened(model.noise) / model.noise).log()).sum()) / 2
+    return (
+        count * float((model.degrees * (model.whitened(model.noise) / model.noise).log()).sum()) / 2
+    )
 
 
 def with_plausible_means(model: Model, varying: Tensor) -> Model:

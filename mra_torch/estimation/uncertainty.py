@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from mra_torch.data.rows import Rows
 from mra_torch.estimation import parameters
@@ -13,7 +12,15 @@ from mra_torch.estimation.fit import Fit
 from mra_torch.estimation.information import Inverse
 from mra_torch.estimation.likelihood import log_normaliser, statistics
 from mra_torch.estimation.model import NOISE_FLOOR, Model, power
-from mra_torch.estimation.outcome import TOO_FEW_ERROR, WANTED_ERROR, Errors, Outcome, has_signal, near_the_floor, relative_error
+from mra_torch.estimation.outcome import (
+    TOO_FEW_ERROR,
+    WANTED_ERROR,
+    Errors,
+    Outcome,
+    has_signal,
+    near_the_floor,
+    relative_error,
+)
 
 
 def errors_of(covariance: Inverse, model: Model) -> Errors:
@@ -26,9 +33,13 @@ def errors_of(covariance: Inverse, model: Model) -> Errors:
     blocks = blocks / scale[:, None] / scale[..., None]
     blocks.diagonal(dim1=1, dim2=2).fill_(1 + 1e-9)
     roots = torch.linalg.cholesky_ex(blocks)[0] * scale[..., None]
-    modes = roots.new_zeros((classes, width, per_class)).index_copy_(2, covariance.core[:width], roots.mT)
+    modes = roots.new_zeros((classes, width, per_class)).index_copy_(
+        2, covariance.core[:width], roots.mT
+    )
     diagonal = parameters.split(covariance.diagonal, model)[0].sum(-1)
-    return Errors(torch.view_as_complex(modes.view(classes, width, *model.noise.shape, 2)), diagonal)
+    return Errors(
+        torch.view_as_complex(modes.view(classes, width, *model.noise.shape, 2)), diagonal
+    )
 
 
 def posterior_mean(model: Model, errors: Errors) -> Model:
@@ -59,7 +70,11 @@ def gain_over_noise(rows: Rows, fit: Fit) -> float:
             seen = rows.total(statistics, null)
             null, value = maximise(null, seen).but(signals=signals), float(seen.log_likelihood)
     ratio = noise_ratio(fit)
-    return float(stats.log_likelihood) - value + fit.count * model.size / 2 * (ratio - 1 - math.log(ratio))
+    return (
+        float(stats.log_likelihood)
+        - value
+        + fit.count * model.size / 2 * (ratio - 1 - math.log(ratio))
+    )
 
 
 def noise_ratio(fit: Fit) -> float:
@@ -86,17 +101,25 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     if fit.last_step is None:
         # The way that is left to the summit is error too, such as the bias of hard alignment.
         step = parameters.split(fit.covariance @ fit.gradient, model)[0].contiguous()
-        errors = replace(errors, modes=torch.cat([errors.modes, torch.view_as_complex(step)[:, None]], 1))
+        errors = replace(
+            errors, modes=torch.cat([errors.modes, torch.view_as_complex(step)[:, None]], 1)
+        )
     inflation = max(noise_ratio(fit), 1) if model.known_noise else 1
-    errors = Errors(errors.modes * inflation**0.5, errors.diagonal * inflation).without_sliding(model)
+    errors = Errors(errors.modes * inflation**0.5, errors.diagonal * inflation).without_sliding(
+        model
+    )
     shrink, stats = fit.prior is not None, fit.stats
-    model, errors = near_the_floor(posterior_mean(model, errors) if shrink else model, errors, fit.count, shrink)
+    model, errors = near_the_floor(
+        posterior_mean(model, errors) if shrink else model, errors, fit.count, shrink
+    )
     too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR
     return Outcome(
         model,
         errors,
         fit.converged,
-        found_signal=has_signal(model, gain_over_noise(rows, fit), stats.power / stats.count, fit.count),
+        found_signal=has_signal(
+            model, gain_over_noise(rows, fit), stats.power / stats.count, fit.count
+        ),
         log_likelihood=float(stats.log_likelihood) / fit.count,
         more_rows=more_rows(fit) if too_few else None,
     )

@@ -32,7 +32,9 @@ class Sums(NamedTuple):
     def noise(self) -> Tensor:
         """The residual variance of each coefficient."""
         explained = (power(self.averages) * self.pull[:, None, None]).sum(0)
-        return (self.power - explained).clamp_min(1e-9 * self.power) / (self.pull.sum() - len(self.pull)).clamp_min(1)
+        return (self.power - explained).clamp_min(1e-9 * self.power) / (
+            self.pull.sum() - len(self.pull)
+        ).clamp_min(1)
 
 
 def fine_likelihood(model: Model, basis: FourierBessel) -> Likelihood:
@@ -41,26 +43,38 @@ def fine_likelihood(model: Model, basis: FourierBessel) -> Likelihood:
     return Likelihood(model.but(points=points))
 
 
-def class_sums(pairs: Iterable[tuple[Tensor, Tensor]], likelihood: Likelihood, basis: FourierBessel) -> Sums:
+def class_sums(
+    pairs: Iterable[tuple[Tensor, Tensor]], likelihood: Likelihood, basis: FourierBessel
+) -> Sums:
     """From the compressed and the full coefficients of chunks of images."""
     model, frequencies = likelihood.model, basis.shape[1]
-    aligned, squares = model.signals.new_zeros((len(model), *basis.shape)), model.noise.new_zeros(basis.shape)
+    aligned, squares = (
+        model.signals.new_zeros((len(model), *basis.shape)),
+        model.noise.new_zeros(basis.shape),
+    )
     pull, mass = model.noise.new_zeros((2, len(model)))
     for compressed, full in pairs:
         turns = []
         for rows in likelihood.chunks([compressed]):
             posterior = likelihood.posterior(rows)
-            turns.append(torch.fft.rfft(posterior.pull)[..., :frequencies].conj() / posterior.total[:, None, None])
+            turns.append(
+                torch.fft.rfft(posterior.pull)[..., :frequencies].conj()
+                / posterior.total[:, None, None]
+            )
             mass += (posterior.odds.sum(2) / posterior.total[:, None]).sum(0)
         if turns:
             harmonics = torch.cat(turns).to(full.dtype)
-            aligned += (harmonics.permute(2, 1, 0).contiguous() @ full.permute(2, 0, 1).contiguous()).permute(1, 2, 0)
+            aligned += (
+                harmonics.permute(2, 1, 0).contiguous() @ full.permute(2, 0, 1).contiguous()
+            ).permute(1, 2, 0)
             pull += harmonics[..., 0].real.sum(0)
             squares += (harmonics[..., 0].real.sum(1) @ power(full).flatten(1)).view_as(squares)
     return Sums(aligned, pull, mass, squares)
 
 
-def detail_sums(shard: Shard, pixels: PixelBasis, model: Model, detail: int) -> tuple[Sums, Tensor, Tensor]:
+def detail_sums(
+    shard: Shard, pixels: PixelBasis, model: Model, detail: int
+) -> tuple[Sums, Tensor, Tensor]:
     """One pass over all images: their `Sums`, the count of each fault, and their backgrounds' sum."""
     basis = fourier_bessel(detail, model.device)
     likelihood = fine_likelihood(model, basis)
@@ -98,7 +112,9 @@ def shrunk(sums: Sums, basis: FourierBessel, classes: int) -> tuple[Tensor, Tens
         return avg_pool2d(values, **window) / avg_pool2d(present[None], **window).clamp_min(1e-9)
 
     shared = smooth((excess * pull).sum(0, True) / pull.sum(), 1, 3)
-    signal = ((shared + smooth(excess, 3, 3).minimum(4 * shared.clamp_min(0) + excess.clamp_min(0))) / 2).clamp_min(0)
+    signal = (
+        (shared + smooth(excess, 3, 3).minimum(4 * shared.clamp_min(0) + excess.clamp_min(0))) / 2
+    ).clamp_min(0)
     signal = signal.maximum(excess - 8 * variance)
     gain = signal / (signal + variance) * present
     return averages * gain, variance * gain

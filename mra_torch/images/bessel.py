@@ -22,7 +22,10 @@ def _bessel_table(top: float) -> Tensor:
     """``J_m(x)`` on a grid of x, for all m at once: the Fourier series of ``exp(i x sin t)``."""
     count = 1 << math.ceil(math.log2(2 * top + 64))
     x = torch.arange(0, top + 2 * TABLE_STEP, TABLE_STEP, dtype=torch.float64, device=CPU)
-    phase = x[:, None] * (torch.arange(count, dtype=torch.float64, device=CPU) * (2 * math.pi / count)).sin()
+    phase = (
+        x[:, None]
+        * (torch.arange(count, dtype=torch.float64, device=CPU) * (2 * math.pi / count)).sin()
+    )
     series = torch.fft.rfft(phase.cos() + phase.sin(), norm="forward")[:, : int(top) + 1]
     return (series.real - series.imag).T
 
@@ -70,28 +73,46 @@ class FourierBessel(torch.nn.Module):
             for part in (0, 1):
                 slots = 2 * (q[chosen] * self.shape[1] + m[chosen]) + part
                 self.register_buffer(f"slots{parity}{part}", slots, persistent=False)
-                self.register_buffer(f"matrix{parity}{part}", values * waves[part][:, m[chosen]], persistent=False)
+                self.register_buffer(
+                    f"matrix{parity}{part}", values * waves[part][:, m[chosen]], persistent=False
+                )
 
     def _groups(self) -> list[tuple[int, int, Tensor, Tensor]]:
         """Each quarter of the functions: its sign under y → −y and x → −x, its slots and values."""
         return [
-            ((-1) ** part, (-1) ** (parity + part), getattr(self, f"slots{parity}{part}"), getattr(self, f"matrix{parity}{part}"))
+            (
+                (-1) ** part,
+                (-1) ** (parity + part),
+                getattr(self, f"slots{parity}{part}"),
+                getattr(self, f"matrix{parity}{part}"),
+            )
             for parity in (0, 1)
             for part in (0, 1)
         ]
 
     def forward(self, images: Tensor) -> Tensor:
         centre, half = self.size // 2, self.half
-        lower, upper = images[..., centre : centre + half, :], images[..., centre + 1 - half : centre + 1, :].flip(-2)
+        lower, upper = (
+            images[..., centre : centre + half, :],
+            images[..., centre + 1 - half : centre + 1, :].flip(-2),
+        )
         by_y = {1: lower + upper, -1: lower - upper}
         values, places = [], []
         for y_sign, x_sign, slots, matrix in self._groups():
             rows = by_y[y_sign]
-            folded = torch.add(rows[..., centre : centre + half], rows[..., centre + 1 - half : centre + 1].flip(-1), alpha=x_sign)
-            values.append(folded.flatten(-2).index_select(-1, self.pixels) @ matrix.to(images.dtype))
+            folded = torch.add(
+                rows[..., centre : centre + half],
+                rows[..., centre + 1 - half : centre + 1].flip(-1),
+                alpha=x_sign,
+            )
+            values.append(
+                folded.flatten(-2).index_select(-1, self.pixels) @ matrix.to(images.dtype)
+            )
             places.append(slots)
         parts = images.new_zeros((*images.shape[:-2], 2 * self.shape[0] * self.shape[1]))
-        parts = parts.index_add(-1, torch.cat(places), torch.cat(values, -1)).unflatten(-1, (*self.shape, 2))
+        parts = parts.index_add(-1, torch.cat(places), torch.cat(values, -1)).unflatten(
+            -1, (*self.shape, 2)
+        )
         return torch.complex(parts[..., 0], parts[..., 1])
 
     def adjoint(self, coefficients: Tensor, exponent: int = 1) -> Tensor:
@@ -104,7 +125,12 @@ class FourierBessel(torch.nn.Module):
         overlap = ((1 + (axis == 0)) * (1 + (axis[:, None] == 0))) ** (exponent - 1)
         for y_sign, x_sign, slots, matrix in self._groups():
             values = parts[:, slots] @ (matrix if exponent == 1 else matrix**exponent).T
-            quadrant = parts.new_zeros((len(parts), half * half)).index_copy_(1, self.pixels, values).view(-1, half, half) * overlap
+            quadrant = (
+                parts.new_zeros((len(parts), half * half))
+                .index_copy_(1, self.pixels, values)
+                .view(-1, half, half)
+                * overlap
+            )
             for y in (1, -1):
                 for x in (1, -1):
                     sign = ((y_sign if y < 0 else 1) * (x_sign if x < 0 else 1)) ** exponent

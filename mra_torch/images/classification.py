@@ -11,14 +11,19 @@ from mra_torch.data.rows import RowsInMemory
 from mra_torch.devices import chunk_rows
 from mra_torch.estimation.classes import by_likelihood
 from mra_torch.estimation.job import Job
-from mra_torch.estimation.likelihood import Likelihood
 from mra_torch.estimation.model import Model
 from mra_torch.estimation.outcome import Outcome
 from mra_torch.estimation.solver import Solver
 from mra_torch.estimation.survey import survey
 from mra_torch.images.averaging import Sums, class_sums, fine_likelihood
 from mra_torch.images.bessel import fourier_bessel
-from mra_torch.images.compression import NOISE_FLOOR, Compression, radial_profile, rim_noise, second_moments
+from mra_torch.images.compression import (
+    NOISE_FLOOR,
+    Compression,
+    radial_profile,
+    rim_noise,
+    second_moments,
+)
 
 TEST_IMAGES, TEST_STEP = 1000, 1.5
 OFF_CENTRE_NATS = 20.0
@@ -44,26 +49,38 @@ class Classification:
         chunks = zip(self.images.split(self.rows), self.offsets.split(self.rows), strict=True)
         moved = self.pixels.finder is not None
         self.full = [self.basis(translate(x, -offsets) if moved else x) for x, offsets in chunks]
-        self.covariances = torch.stack([second_moments(x) for x in self.full]).sum(0) / len(self.images)
+        self.covariances = torch.stack([second_moments(x) for x in self.full]).sum(0) / len(
+            self.images
+        )
 
     def fit(self, num_classes: int | None, previous: Sums | None = None) -> Outcome:
         """Compress the coefficients and classify them, starting from ``previous`` averages."""
-        self.compression = Compression.fit(self.covariances, self.noise, len(self.images), self.basis)
+        self.compression = Compression.fit(
+            self.covariances, self.noise, len(self.images), self.basis
+        )
         self.compressed = [self.compression(x).contiguous() for x in self.full]
         rows = RowsInMemory(torch.cat(self.compressed))
         channels, frequencies = rows.sample.shape[1:]
         functions, slots = self.compression.functions(self.basis)
-        self.pixels = replace(self.pixels, functions=functions, slots=slots, channels=channels, d=2 * frequencies - 1)
+        self.pixels = replace(
+            self.pixels, functions=functions, slots=slots, channels=channels, d=2 * frequencies - 1
+        )
         null = survey(rows.sample, self.pixels.d)
         null = null.but(signals=0 * null.signals, blank=True) if self.empty_picks else null
         start = None
         if previous is not None:
             weights = (previous.mass + 1) / (previous.mass + 1).sum()
-            start = null.but(signals=self.compression(previous.averages), weights=weights, points=4 * null.d)
+            start = null.but(
+                signals=self.compression(previous.averages), weights=weights, points=4 * null.d
+            )
         return by_likelihood(Solver(rows, null, self.job), num_classes, start)
 
     def sums(self, model: Model) -> Sums:
-        sums = class_sums(zip(self.compressed, self.full, strict=True), fine_likelihood(model, self.basis), self.basis)
+        sums = class_sums(
+            zip(self.compressed, self.full, strict=True),
+            fine_likelihood(model, self.basis),
+            self.basis,
+        )
         sums.aligned[model.num_classes :] = 0
         return sums
 
@@ -71,7 +88,10 @@ class Classification:
         """Class images, cropped and scaled, as if they had been averaged here."""
         averages = self.basis(views).to(torch.complex128)
         if self.empty_picks:
-            averages, weights = torch.cat([averages, 0 * averages[:1]]), torch.cat([weights, weights[-1:]])
+            averages, weights = (
+                torch.cat([averages, 0 * averages[:1]]),
+                torch.cat([weights, weights[-1:]]),
+            )
         return Sums(averages, torch.ones_like(weights), weights * len(self.images), self.noise)
 
     def run(self, num_classes: int | None, centring: str, start: Sums | None) -> Outcome:
@@ -103,7 +123,9 @@ class Classification:
         """Whether some spread of offsets explains the images better than none."""
         values = self.pixels.scores_around(self.images[:TEST_IMAGES], TEST_STEP, scorer(model))
         distances = stencil(TEST_STEP, model.device).square().sum(1)
-        priors = torch.stack([(-distances / (2 * spread**2)).log_softmax(0) for spread in (0.7, 1.5)])
+        priors = torch.stack(
+            [(-distances / (2 * spread**2)).log_softmax(0) for spread in (0.7, 1.5)]
+        )
         gains = (values[:, None] + priors).logsumexp(2) - values[:, 4:5]
         return float(gains.sum(0).max()) > OFF_CENTRE_NATS
 
@@ -115,12 +137,19 @@ class Classification:
             mean[:, 0] = sum(x[:, :, 0].sum(0) for x in self.full) / len(self.images)
             finder = self.basis.images((mean / self.noise)[None])[0]
             self.pixels = replace(self.pixels, finder=finder, spread=spread)
-            self.offsets = torch.cat([self.pixels.first_offsets(x) for x in self.images.split(self.rows)])
+            self.offsets = torch.cat(
+                [self.pixels.first_offsets(x) for x in self.images.split(self.rows)]
+            )
             self._expand()
 
     def _recentre(self, model: Model, step: float) -> None:
-        chunks, score = zip(self.images.split(self.rows), self.offsets.split(self.rows), strict=True), scorer(model)
-        self.offsets = torch.cat([self.pixels.better_offsets(x, offsets, step, score) for x, offsets in chunks])
+        chunks, score = (
+            zip(self.images.split(self.rows), self.offsets.split(self.rows), strict=True),
+            scorer(model),
+        )
+        self.offsets = torch.cat(
+            [self.pixels.better_offsets(x, offsets, step, score) for x, offsets in chunks]
+        )
         # A posterior mean is closer to zero than the truth, by about half a pixel's deviation.
         self.pixels = replace(self.pixels, spread=float(self.offsets.square().mean() + 0.25) ** 0.5)
         self._expand()

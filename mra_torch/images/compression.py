@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mra_torch.estimation.model import power
 from mra_torch.images.bessel import FourierBessel
 
 # A function with m/z above this lives in the outer third of the disc, where there is only noise.
@@ -28,8 +27,14 @@ def radial_profile(values: Tensor, basis: FourierBessel, used: Tensor) -> Tensor
 def rim_noise(covariances: Tensor, basis: FourierBessel) -> Tensor:
     """The noise variance ``(Q, M)``, from functions that do not reach the particle."""
     variance = covariances.diagonal(dim1=1, dim2=2).T
-    share = torch.arange(basis.shape[1], device=variance.device) / basis.zeros.clamp_min(1e-9) * (basis.zeros > 0)
-    return radial_profile(variance, basis, share >= min(RIM, 0.9 * float(share.max()))).maximum(NOISE_FLOOR * variance.max())
+    share = (
+        torch.arange(basis.shape[1], device=variance.device)
+        / basis.zeros.clamp_min(1e-9)
+        * (basis.zeros > 0)
+    )
+    return radial_profile(variance, basis, share >= min(RIM, 0.9 * float(share.max()))).maximum(
+        NOISE_FLOOR * variance.max()
+    )
 
 
 def second_moments(coefficients: Tensor) -> Tensor:
@@ -45,14 +50,18 @@ class Compression:
     vectors: Tensor  # (F, Q, C), with zero columns where a frequency has fewer components
 
     @classmethod
-    def fit(cls, covariances: Tensor, noise: Tensor, count: int, basis: FourierBessel) -> "Compression":
+    def fit(
+        cls, covariances: Tensor, noise: Tensor, count: int, basis: FourierBessel
+    ) -> "Compression":
         whitening = (noise.rsqrt() * (basis.zeros > 0)).T[:MAX_FREQUENCIES]
         transform = torch.diag_embed(whitening)
         # A constant added to an image must change nothing.
         ones = torch.ones(basis.size, basis.size, dtype=torch.float32, device=noise.device)
         constant = torch.nn.functional.normalize(basis(ones)[:, 0].real * whitening[0], dim=0)
         transform[0] -= (whitening[0] * constant)[:, None] * constant
-        values, vectors = torch.linalg.eigh(transform.mT @ covariances[: len(transform)] @ transform)
+        values, vectors = torch.linalg.eigh(
+            transform.mT @ covariances[: len(transform)] @ transform
+        )
         values, vectors = values.flip(1)[:, :MAX_CHANNELS], vectors.flip(2)[..., :MAX_CHANNELS]
         # The largest eigenvalue that noise gives (Marchenko and Pastur), with room for its error.
         degrees = basis.degrees.T[: len(values)]
@@ -61,7 +70,11 @@ class Compression:
         kept[:FEWEST_FREQUENCIES, 0] = True
         channels, frequencies = int(kept.sum(1).max()), int(kept[:, 0].nonzero().max()) + 1
         # Each component has about unit variance, whatever the noise.
-        vectors = transform @ vectors * (kept / values.clamp_min(1e-30).max(1, True).values.sqrt().mean())[:, None]
+        vectors = (
+            transform
+            @ vectors
+            * (kept / values.clamp_min(1e-30).max(1, True).values.sqrt().mean())[:, None]
+        )
         return cls(vectors[:frequencies, :, :channels])
 
     def __call__(self, coefficients: Tensor) -> Tensor:
@@ -76,5 +89,7 @@ class Compression:
         used[:, 0, 1] = False
         c, f, part = used.nonzero().T
         coefficients = self.vectors.new_zeros((len(c), *basis.shape), dtype=torch.complex128)
-        coefficients[torch.arange(len(c), device=c.device), :, f] = self.vectors[f, :, c] * torch.where(part == 1, 1j, 1)[:, None]
+        coefficients[torch.arange(len(c), device=c.device), :, f] = (
+            self.vectors[f, :, c] * torch.where(part == 1, 1j, 1)[:, None]
+        )
         return basis.adjoint(coefficients), 2 * (c * frequencies + f) + part

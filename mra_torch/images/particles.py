@@ -1,6 +1,5 @@
 """Simulated particle images: views of a built-in molecule, and noisy rotated copies of any views."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from mra_torch.basis.pixels import radii, resample, translate
+from mra_torch.basis.pixels import resample, translate
 from mra_torch.data.source import as_tensor
 from mra_torch.devices import CPU, chunk_rows, generator, normal
 from mra_torch.errors import InputError
@@ -26,7 +25,10 @@ def _rotations(count: int, random: torch.Generator) -> Tensor:
 
 def particle_views(count: int, size: int = 65, seed: int = 0) -> Tensor:
     """Random projections ``(count, size, size)`` of a lumpy molecule made of Gaussian blobs."""
-    count, size = check_count("the number of views", count, 1, MAX_CLASSES), check_count("size", size, 8, MAX_BOX)
+    count, size = (
+        check_count("the number of views", count, 1, MAX_CLASSES),
+        check_count("size", size, 8, MAX_BOX),
+    )
     shape = generator(0, 6)
     centres = torch.nn.functional.normalize(normal((DOMAINS, 1, 3), shape), dim=2) * 0.36
     blobs = (centres + 0.1 * normal((DOMAINS, BLOBS_PER_DOMAIN, 3), shape)).flatten(0, 1)
@@ -42,7 +44,9 @@ def project(volume: Any, count: int, seed: int = 0) -> Tensor:
     values = as_tensor(volume, "the volume").float().cpu()
     matrices = torch.nn.functional.pad(_rotations(count, generator(seed, 7)), (0, 1))
     grids = (affine_grid(x[None], [1, 1, *values.shape], align_corners=True) for x in matrices)
-    return torch.stack([grid_sample(values[None, None], grid, align_corners=True)[0, 0].sum(0) for grid in grids])
+    return torch.stack(
+        [grid_sample(values[None, None], grid, align_corners=True)[0, 0].sum(0) for grid in grids]
+    )
 
 
 def rotate(images: Tensor, angles: Tensor) -> Tensor:
@@ -51,7 +55,9 @@ def rotate(images: Tensor, angles: Tensor) -> Tensor:
     fine = resample(images, 2 * size)  # on which bicubic interpolation loses no detail
     axis = torch.arange(size, dtype=images.dtype, device=images.device) - size // 2
     points = torch.complex(axis.expand(size, -1), axis[:, None].expand(-1, size))
-    turned = torch.view_as_real(points * (1j * angles.to(images.dtype).deg2rad()).exp()[:, None, None])
+    turned = torch.view_as_real(
+        points * (1j * angles.to(images.dtype).deg2rad()).exp()[:, None, None]
+    )
     grid = (2 * turned + size) * (2 / (2 * size - 1)) - 1
     return grid_sample(fine[:, None], grid, "bicubic", "border", align_corners=True)[:, 0]
 
@@ -91,7 +97,9 @@ def simulate_images(
     correlation = check_range("noise_correlation", noise_correlation, -0.999, 0.999)
     random = generator(seed, 8, device=device)
     draws = torch.rand(5, n, generator=random, dtype=torch.float64, device=device)
-    labels = torch.bucketize(draws[0], check_weights(weights, len(views)).cumsum(0)[:-1].to(device), right=True)
+    labels = torch.bucketize(
+        draws[0], check_weights(weights, len(views)).cumsum(0)[:-1].to(device), right=True
+    )
     angles, offsets = 360 * draws[1], (2 * draws[2:4].T - 1) * check_range("max_offset", max_offset)
     present = draws[4] >= check_range("empty", empty, 0, 1)
     images = views.new_empty((n, size, size))

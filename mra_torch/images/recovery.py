@@ -67,23 +67,44 @@ def recover_images(
     """
     source, classes = as_source(images), request.check_classes(num_classes)
     if len(source.shape) != 3 or source.shape[1] != source.shape[2] or source.is_complex:
-        raise InputError(f"Expected {source.name} to be real, square images of shape (n, H, H), got {source.shape}.")
+        raise InputError(
+            f"Expected {source.name} to be real, square images of shape (n, H, H), got {source.shape}."
+        )
     box = check_count("The images' size", source.shape[1], SMALLEST_BOX, MAX_BOX)
     if centring not in ("auto", "always", "never"):
         raise InputError(f"centring must be one of auto, always, never, got {centring!r}.")
-    crop, detail = (min(check_count(name, x, SMALLEST_BOX, MAX_CROP), box) for name, x in (("crop", crop), ("detail", detail)))
+    crop, detail = (
+        min(check_count(name, x, SMALLEST_BOX, MAX_CROP), box)
+        for name, x in (("crop", crop), ("detail", detail))
+    )
     _check_count(source, len(source), classes)
-    if start is not None and not (isinstance(getattr(start, "basis", None), PixelBasis) and start.basis.shape == (box, box)):
-        raise InputError(f"start must be a Result for images of {box} × {box} pixels, got {start!r}.")
-    team, announcer = Team(resolve_device(device, source.device), group), Announcer(callback, classes)
+    if start is not None and not (
+        isinstance(getattr(start, "basis", None), PixelBasis) and start.basis.shape == (box, box)
+    ):
+        raise InputError(
+            f"start must be a Result for images of {box} × {box} pixels, got {start!r}."
+        )
+    team, announcer = (
+        Team(resolve_device(device, source.device), group),
+        Announcer(callback, classes),
+    )
     count = min(len(source), max(SAMPLE_IMAGES, SAMPLE_PER_CLASS * (classes or 1)))
-    check_memory(f"Classifying {source.name}", 14.0 * count * crop**2 + 3.0 * detail**4, team.device, "Lower crop or detail.")
-    job = Job(Options.of(options, **FIXED), check_count("seed", seed, -(2**63), 2**64), listener=announcer)
+    check_memory(
+        f"Classifying {source.name}",
+        14.0 * count * crop**2 + 3.0 * detail**4,
+        team.device,
+        "Lower crop or detail.",
+    )
+    job = Job(
+        Options.of(options, **FIXED), check_count("seed", seed, -(2**63), 2**64), listener=announcer
+    )
     description = Description("likelihood", classes, source.dtype, source.device)
     run = ImageRun(source, team, job, announcer, description, max(detail, crop))
     team.shard = Shard(source, team, announcer.on_read)
     with torch.no_grad(), full_precision():
-        return moved(team.run(lambda: run(count, crop, centring, empty_picks, start)), source.device)
+        return moved(
+            team.run(lambda: run(count, crop, centring, empty_picks, start)), source.device
+        )
 
 
 def _check_count(source: Source, count: int, classes: int | None) -> None:
@@ -105,7 +126,9 @@ class ImageRun:
     description: Description
     detail: int
 
-    def __call__(self, count: int, crop: int, centring: str, empty_picks: bool, start: Result | None) -> Result:
+    def __call__(
+        self, count: int, crop: int, centring: str, empty_picks: bool, start: Result | None
+    ) -> Result:
         images, pixels = self._sample(count, crop)
         _check_count(self.source, len(images), self.description.num_classes)
         state = Classification(images, pixels, self.job, empty_picks)
@@ -113,7 +136,9 @@ class ImageRun:
         first = None
         if start is not None:
             used = start.model.num_classes
-            views = resample(levelled(start.signals[:used].to(images.device))[0] / pixels.scale, crop)
+            views = resample(
+                levelled(start.signals[:used].to(images.device))[0] / pixels.scale, crop
+            )
             first = state.as_sums(views.float(), start.weights[:used].to(state.noise))
         outcome = state.run(self.description.num_classes, centring, first).in_canonical_form()
         pixels, self.announcer.describe = state.pixels, None
@@ -125,10 +150,15 @@ class ImageRun:
         """Up to ``count`` usable images, cropped and shuffled, and a basis that knows their units."""
         source, device = self.source, self.team.device
         random = generator(self.job.seed, 5)
-        chosen = torch.randperm(len(source), generator=random, device=random.device).to(device) < count
+        chosen = (
+            torch.randperm(len(source), generator=random, device=random.device).to(device) < count
+        )
         found, energies, start, scale = [], [], 0, 0.0
         for chunk in feed(source.chunks(chunk_rows(source.shape[1] ** 2, device)), device):
-            images, start = levelled(chunk[chosen[start : start + len(chunk)]])[0], start + len(chunk)
+            images, start = (
+                levelled(chunk[chosen[start : start + len(chunk)]])[0],
+                start + len(chunk),
+            )
             peaks = images.flatten(1).abs().amax(1)
             if len(images := images[(peaks > 0) & (peaks < math.inf)]):
                 scale = scale or float(images.flatten(1).abs().amax(1).median()) / 4
@@ -150,14 +180,27 @@ class ImageRun:
         """The classes as they form, with only the components that they are told apart by."""
         outcome, basis = Outcome(model).in_canonical_form(), state.basis
         vectors = state.compression.vectors
-        back = torch.linalg.pinv(vectors * state.noise.T[: len(vectors), :, None].sqrt()).to(torch.complex128)
+        back = torch.linalg.pinv(vectors * state.noise.T[: len(vectors), :, None].sqrt()).to(
+            torch.complex128
+        )
         signals = outcome.model.signals[: model.num_classes]
         coefficients = signals.new_zeros((len(signals), *basis.shape))
         coefficients[..., : len(vectors)] = torch.einsum("kcf,fcq->kqf", signals, back)
-        images = resample(basis.images(coefficients * state.noise.sqrt()), self.source.shape[1]) * state.pixels.scale
+        images = (
+            resample(basis.images(coefficients * state.noise.sqrt()), self.source.shape[1])
+            * state.pixels.scale
+        )
         unknown = torch.full_like(images, math.nan)
         estimate = Estimate(images, unknown, unknown[0, 0, :1], unknown[:, 0], math.nan)
-        return summarise(outcome, estimate, state.pixels, self.description, self.announcer.name, len(state.offsets), {})
+        return summarise(
+            outcome,
+            estimate,
+            state.pixels,
+            self.description,
+            self.announcer.name,
+            len(state.offsets),
+            {},
+        )
 
     def _result(self, outcome: Outcome, pixels: PixelBasis) -> Result:
         model, box = outcome.model, self.source.shape[1]
@@ -165,24 +208,43 @@ class ImageRun:
         basis, classes = fourier_bessel(self.detail, model.device), model.num_classes
         averages, variance = shrunk(sums, basis, classes)
         images = resample(basis.images(averages), box).double() * pixels.scale
-        stderr = resample(basis.variances(variance), box).clamp_min(0).sqrt().double() * pixels.scale
+        stderr = (
+            resample(basis.variances(variance), box).clamp_min(0).sqrt().double() * pixels.scale
+        )
         degrees = basis.degrees
-        sigma = ((sums.noise * degrees).sum() / degrees.sum()).sqrt() * pixels.scale * box / self.detail
+        sigma = (
+            ((sums.noise * degrees).sum() / degrees.sum()).sqrt() * pixels.scale * box / self.detail
+        )
         # By ring of radial frequency, in cycles per box.
         rings = (basis.zeros / math.pi).round().long().flatten()
         by_ring = [
-            x.new_zeros((classes, int(rings.max()) + 1)).index_add_(1, rings, (x * degrees).flatten(1))
+            x.new_zeros((classes, int(rings.max()) + 1)).index_add_(
+                1, rings, (x * degrees).flatten(1)
+            )
             for x in (power(averages), sums.noise / sums.pull[:classes, None, None].clamp_min(1e-9))
         ]
         error = float(stderr.norm() / images.norm().clamp_min(1e-300))
-        estimate = Estimate(images + background / counts[0], stderr, sigma[None], by_ring[0] / by_ring[1].clamp_min(1e-300), error)
+        estimate = Estimate(
+            images + background / counts[0],
+            stderr,
+            sigma[None],
+            by_ring[0] / by_ring[1].clamp_min(1e-300),
+            error,
+        )
         # A round particle has no signal that turns, but its mean image stands out all the same.
         mean = power(sums.aligned[:, :, 0].sum(0)) / (sums.power[:, 0] + 1e-300)
         found = outcome.found_signal or float(mean.sum()) > 2 * len(mean) + 30
         weights = (sums.mass + 0.5) / (sums.mass + 0.5).sum()
-        outcome = replace(outcome, model=model.but(weights=weights), found_signal=found, more_rows=None)
-        aside = dict(zip(FAULTS, counts[1:].tolist(), strict=True)) | {"empty": round(float(sums.mass[classes:].sum()))}
+        outcome = replace(
+            outcome, model=model.but(weights=weights), found_signal=found, more_rows=None
+        )
+        aside = dict(zip(FAULTS, counts[1:].tolist(), strict=True)) | {
+            "empty": round(float(sums.mass[classes:].sum()))
+        }
         count = int(counts[0]) - aside["empty"]
         result = summarise(outcome, estimate, pixels, self.description, "averages", count, aside)
         decisions = {name: value for name, value in result.decisions.items() if name not in FIXED}
-        return replace(result, decisions=decisions | {"centring": "never" if pixels.finder is None else "always"})
+        return replace(
+            result,
+            decisions=decisions | {"centring": "never" if pixels.finder is None else "always"},
+        )

@@ -28,9 +28,14 @@ def _centres(images: Tensor) -> Tensor:
 
 def _best_offsets(images: Tensor, templates: Tensor) -> Tensor:
     size = images.shape[-1]
-    fits = irfft2(rfft2(templates) * rfft2(images).conj(), s=(size, size)).roll((size // 2,) * 2, (1, 2))
+    fits = irfft2(rfft2(templates) * rfft2(images).conj(), s=(size, size)).roll(
+        (size // 2,) * 2, (1, 2)
+    )
     best = resample(fits, SUBPIXELS * size).flatten(1).argmax(1)
-    return (torch.stack([best // (SUBPIXELS * size), best % (SUBPIXELS * size)], 1) - SUBPIXELS * size // 2) / SUBPIXELS
+    return (
+        torch.stack([best // (SUBPIXELS * size), best % (SUBPIXELS * size)], 1)
+        - SUBPIXELS * size // 2
+    ) / SUBPIXELS
 
 
 def match_images(estimate: Tensor, truth: Tensor, *, translations: bool = False) -> Match:
@@ -41,7 +46,9 @@ def match_images(estimate: Tensor, truth: Tensor, *, translations: bool = False)
     centre = _centres(truth) * translations
     moved = translate(estimate, -_centres(estimate * disc)) if translations else estimate
     ours, theirs = _rings(moved), _rings(translate(truth, -centre))
-    order = pair_classes(torch.stack([rho(x, ours, fractional=True, channels=True) for x in theirs]).square())
+    order = pair_classes(
+        torch.stack([rho(x, ours, fractional=True, channels=True) for x in theirs]).square()
+    )
     for _ in range(ROUNDS if translations else 1):
         angles = best_shift(theirs, ours[order], fractional=True) * (360 / ours.shape[-1])
         aligned = rotate(moved[order], angles)

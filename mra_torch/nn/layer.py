@@ -15,7 +15,9 @@ def checked(layer: torch.nn.Module, x: Any, shape: tuple[int | str, ...]) -> Ten
     name, wanted = type(layer).__name__, ", ".join(["...", *map(str, shape)])
     if not (isinstance(x, Tensor) and x.is_floating_point()):
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise InputError(f"{name} expected a real floating-point tensor of shape ({wanted}), got {got}.")
+        raise InputError(
+            f"{name} expected a real floating-point tensor of shape ({wanted}), got {got}."
+        )
     sizes = zip(x.shape[::-1], shape[::-1], strict=False)
     if x.ndim < len(shape) or any(isinstance(size, int) and got != size for got, size in sizes):
         raise InputError(f"{name} expected shape ({wanted}), got {tuple(x.shape)}.")
@@ -29,7 +31,11 @@ class RowLayer(torch.nn.Module):
         super().__init__()
         name = type(self).__name__
         self.d = check_count(f"{name}'s d", d, 2, MAX_LENGTH)
-        self.channels = None if channels is None else check_count(f"{name}'s channels", channels, 1, MAX_CHANNELS)
+        self.channels = (
+            None
+            if channels is None
+            else check_count(f"{name}'s channels", channels, 1, MAX_CHANNELS)
+        )
         self.row_shape = (self.d,) if self.channels is None else (self.channels, self.d)
 
     def rows(self, x: Any, *leading: str) -> Tensor:

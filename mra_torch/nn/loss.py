@@ -24,12 +24,24 @@ class RhoLoss(torch.nn.Module):
     """
 
     def __init__(
-        self, channels: int | None = None, *, relative: bool = False, fractional: bool = False, reduction: str = "mean"
+        self,
+        channels: int | None = None,
+        *,
+        relative: bool = False,
+        fractional: bool = False,
+        reduction: str = "mean",
     ) -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
-            raise InputError(f"RhoLoss expected reduction to be mean, sum or none, got {reduction!r}.")
-        self.channels, self.relative, self.fractional, self.reduction = channels, relative, fractional, reduction
+            raise InputError(
+                f"RhoLoss expected reduction to be mean, sum or none, got {reduction!r}."
+            )
+        self.channels, self.relative, self.fractional, self.reduction = (
+            channels,
+            relative,
+            fractional,
+            reduction,
+        )
 
     def _sets(self, x: Tensor, shape: tuple[int | str, ...]) -> Tensor:
         x = checked(self, x, shape)
@@ -41,12 +53,19 @@ class RhoLoss(torch.nn.Module):
         target = self._sets(target, (*leading, "d"))
         estimate = self._sets(estimate, (*leading, target.shape[-1]))
         batches = zip(estimate.shape[-4::-1], target.shape[-4::-1], strict=False)
-        if estimate.shape[-3] != target.shape[-3] or any(a != b and 1 not in (a, b) for a, b in batches):
+        if estimate.shape[-3] != target.shape[-3] or any(
+            a != b and 1 not in (a, b) for a, b in batches
+        ):
             raise InputError(
                 f"RhoLoss expected as many sets and classes as the target's {tuple(target.shape[:-2])}, "
                 f"got {tuple(estimate.shape[:-2])}."
             )
-        costs = rho(target[..., None, :, :], estimate[..., None, :, :, :], fractional=self.fractional, channels=True).square()
+        costs = rho(
+            target[..., None, :, :],
+            estimate[..., None, :, :, :],
+            fractional=self.fractional,
+            channels=True,
+        ).square()
         loss = costs.gather(-1, pair_classes(costs)[..., None]).sum((-2, -1))
         if self.relative:
             size = target.square().sum((-3, -2, -1))

@@ -28,7 +28,13 @@ class Mixture(RowLayer):
     """
 
     def __init__(
-        self, d: int, num_classes: int, channels: int | None = None, *, sigma: float = 1.0, oversample: int = 1
+        self,
+        d: int,
+        num_classes: int,
+        channels: int | None = None,
+        *,
+        sigma: float = 1.0,
+        oversample: int = 1,
     ) -> None:
         super().__init__(d, channels)
         self.num_classes = check_count("Mixture's num_classes", num_classes, 1, MAX_CLASSES)
@@ -41,7 +47,9 @@ class Mixture(RowLayer):
 
     def reset_parameters(self) -> None:
         # Faint signals give soft posteriors, so every class learns from the first step.
-        torch.nn.init.normal_(self.signals, std=2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5)
+        torch.nn.init.normal_(
+            self.signals, std=2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5
+        )
         torch.nn.init.zeros_(self.logits)
         torch.nn.init.constant_(self.log_sigma, math.log(self.initial_sigma))
 
@@ -49,13 +57,33 @@ class Mixture(RowLayer):
     def from_result(cls, result: Result) -> Self:
         """A layer with the signals, weights and σ of ``result``, on its device and in its dtype."""
         signals, model = result.signals, result.model
-        if signals.is_complex() or signals.shape[-1] != model.d or signals[0].numel() != len(model.noise) * model.d:
-            raise InputError(f"Mixture expected a result for real rows, got {signals.dtype} signals of shape {tuple(signals.shape)}.")
+        if (
+            signals.is_complex()
+            or signals.shape[-1] != model.d
+            or signals[0].numel() != len(model.noise) * model.d
+        ):
+            raise InputError(
+                f"Mixture expected a result for real rows, got {signals.dtype} signals of shape {tuple(signals.shape)}."
+            )
         oversample = min(math.ceil((model.points or 1) / model.d), 1024)
         with torch.random.fork_rng([]):
-            layer = cls(model.d, len(signals), signals.shape[1] if signals.ndim == 3 else None, oversample=oversample)
-        sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std()).expand(layer.row_shape[:-1] or (1,))
-        state = {"signals": signals, "logits": result.weights.clamp_min(1e-12).log(), "log_sigma": sigma.log().reshape(layer.log_sigma.shape)}
+            layer = cls(
+                model.d,
+                len(signals),
+                signals.shape[1] if signals.ndim == 3 else None,
+                oversample=oversample,
+            )
+        sigma = (
+            torch.as_tensor(result.sigma)
+            .to(signals)
+            .maximum(1e-6 * signals.std())
+            .expand(layer.row_shape[:-1] or (1,))
+        )
+        state = {
+            "signals": signals,
+            "logits": result.weights.clamp_min(1e-12).log(),
+            "log_sigma": sigma.log().reshape(layer.log_sigma.shape),
+        }
         layer.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
         return layer
 
@@ -71,7 +99,11 @@ class Mixture(RowLayer):
         """The log joint ``(..., K, shifts)``, with the grid and the signals ``(K, C, d)``."""
         rows, signals = self.rows(x), self.rows(self.signals)
         dtype = torch.promote_types(rows.dtype, signals.dtype)
-        rows, signals, log_sigma = rows.to(dtype), signals.to(dtype), self.log_sigma.to(dtype).reshape(-1, 1)
+        rows, signals, log_sigma = (
+            rows.to(dtype),
+            signals.to(dtype),
+            self.log_sigma.to(dtype).reshape(-1, 1),
+        )
         # Residuals are differences of norms, which a large common offset would swamp.
         offset, scale = signals.mean((0, 2))[:, None], (-log_sigma).exp()
         degrees = degrees_of_freedom(self.d, x.device).to(dtype).expand(len(scale), -1)
@@ -85,7 +117,11 @@ class Mixture(RowLayer):
             points if self.oversample > 1 else None,
         )
         grid = Grid(self.d, points, dtype, x.device, dense=False)
-        return log_joint(spectrum((rows - offset) * scale), model, grid) - self.d * log_sigma.sum(), grid, signals
+        return (
+            log_joint(spectrum((rows - offset) * scale), model, grid) - self.d * log_sigma.sum(),
+            grid,
+            signals,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self._scored(x)[0].logsumexp((-2, -1))
@@ -106,7 +142,9 @@ class Mixture(RowLayer):
     def align(self, x: Tensor) -> Tensor:
         """Each row shifted back onto its signal, averaged over the posterior; shaped like ``x``."""
         turns = torch.fft.rfft(self.shift_posterior(x))[..., None, : self.d // 2 + 1]
-        return self.unchannelled(torch.fft.irfft(torch.fft.rfft(self.rows(x)) * turns.conj(), n=self.d))
+        return self.unchannelled(
+            torch.fft.irfft(torch.fft.rfft(self.rows(x)) * turns.conj(), n=self.d)
+        )
 
     def denoise(self, x: Tensor) -> Tensor:
         """The posterior mean of each row without its noise, at the row's own shift."""
@@ -115,4 +153,6 @@ class Mixture(RowLayer):
         return self.unchannelled(torch.fft.irfft(clean, n=self.d))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, num_classes={self.num_classes}, oversample={self.oversample}"
+        return (
+            f"{super().extra_repr()}, num_classes={self.num_classes}, oversample={self.oversample}"
+        )

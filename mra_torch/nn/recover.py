@@ -40,7 +40,9 @@ def _mean_invariants(rows: Tensor, entries: Table) -> Tensor:
         return torch.complex(values.real.sum(1), values.imag.sum(1))
 
     chunks = rows.split(chunk_rows(4 * len(index), rows.device))
-    return torch.stack([checkpoint(summed, chunk, use_reentrant=False) for chunk in chunks]).sum(0) / len(rows)
+    return torch.stack([checkpoint(summed, chunk, use_reentrant=False) for chunk in chunks]).sum(
+        0
+    ) / len(rows)
 
 
 def _gradient(problem: MomentProblem, unknowns: Tensor) -> Tensor:
@@ -63,18 +65,31 @@ class Recover(RowLayer):
     """
 
     def __init__(
-        self, d: int, num_classes: int, channels: int | None = None, *, sigma: float | None = None, seed: int = 0
+        self,
+        d: int,
+        num_classes: int,
+        channels: int | None = None,
+        *,
+        sigma: float | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(d, channels)
         self.num_classes = check_count("Recover's num_classes", num_classes, 1, MAX_CLASSES)
-        self.sigma, self.seed = None if sigma is None else check_range("Recover's sigma", sigma), seed
-        request.check_feasible("moments", self.num_classes, self.channels or 1, self.d, Options(), CPU)
+        self.sigma, self.seed = (
+            None if sigma is None else check_range("Recover's sigma", sigma),
+            seed,
+        )
+        request.check_feasible(
+            "moments", self.num_classes, self.channels or 1, self.d, Options(), CPU
+        )
 
     @full_precision()
     def forward(self, observations: Tensor) -> Recovered:
         rows = self.rows(observations, "n")
         if rows.shape[-3] < self.num_classes or not rows.numel() or not rows.isfinite().all():
-            raise InputError(f"Recover expected sets of at least {self.num_classes} finite rows, got shape {tuple(observations.shape)}.")
+            raise InputError(
+                f"Recover expected sets of at least {self.num_classes} finite rows, got shape {tuple(observations.shape)}."
+            )
         found = [self._solve(one.double()) for one in rows.reshape(-1, *rows.shape[-3:])]
         signals, weights = (torch.stack(x).to(rows.dtype) for x in zip(*found, strict=True))
         batch = (*rows.shape[:-3], self.num_classes)
@@ -82,7 +97,10 @@ class Recover(RowLayer):
 
     def _solve(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         # The answer does not depend on the units, so they need no gradient.
-        offset, scale = rows.detach().mean((0, 2))[:, None], rows.detach().var(2).mean(0).sqrt()[:, None]
+        offset, scale = (
+            rows.detach().mean((0, 2))[:, None],
+            rows.detach().var(2).mean(0).sqrt()[:, None],
+        )
         if not scale.all():
             raise InputError("Recover expected rows that vary, got constant ones.")
         entries = table(self.d, rows.shape[1], 3)
@@ -90,7 +108,9 @@ class Recover(RowLayer):
         noise = None if self.sigma is None else (self.sigma / scale[:, 0]).square()
 
         def fit_to(moments: Tensor) -> MomentFit:
-            return MomentFit(MeanInvariants(entries, moments, len(rows)), self.num_classes, noise, prior=False)
+            return MomentFit(
+                MeanInvariants(entries, moments, len(rows)), self.num_classes, noise, prior=False
+            )
 
         with torch.no_grad():
             fixed = fit_to(values.detach())

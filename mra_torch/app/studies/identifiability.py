@@ -36,7 +36,12 @@ class LowerBound:
         spectrum = rfft(theta)
         spectrum[:, 1] *= cmath.exp(1j * self.phase)
         tau = irfft(spectrum, n=self.d)
-        gaps = [float(MomentTensor(self.d, r).to(bench.device)(torch.cat([theta, tau])).diff(dim=0).norm()) for r in (1, 2, 3)]
+        gaps = [
+            float(
+                MomentTensor(self.d, r).to(bench.device)(torch.cat([theta, tau])).diff(dim=0).norm()
+            )
+            for r in (1, 2, 3)
+        ]
         divergences = []
         for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
             rows = bench.draw(theta, self.n, sigma, bench.seed).observations
@@ -51,7 +56,10 @@ class LowerBound:
         left, right = figure.subplots(1, 2)
         left.plot(theta[0].cpu(), "o-", label="θ")
         left.plot(tau[0].cpu(), "s-", label="τ")
-        left.set(title=f"Equal mean and power spectrum; ρ = {float(rho(theta, tau)):.2f}", xlabel="sample")
+        left.set(
+            title=f"Equal mean and power spectrum; ρ = {float(rho(theta, tau)):.2f}",
+            xlabel="sample",
+        )
         right.loglog(sigmas, divergences, "o-", label=f"Monte Carlo: slope {fitted:.2f}")
         right.loglog(sigmas, predicted, "k:", label="‖ΔT⁽³⁾‖² / 12σ⁶")
         right.set(title="Kullback–Leibler divergence of one observation", xlabel="σ")
@@ -59,7 +67,13 @@ class LowerBound:
             axes.legend(frameon=False)
         rows_of = [list(row) for row in zip(sigmas, divergences, predicted, strict=True)]
         text = f"{table(['σ', 'divergence', 'third moment'], rows_of)}\n\nFitted slope at high noise: {fitted:.2f}"
-        numbers = {"sigmas": sigmas, "divergence": divergences, "third_moment_term": predicted, "slope": fitted, "moment_gaps": gaps}
+        numbers = {
+            "sigmas": sigmas,
+            "divergence": divergences,
+            "third_moment_term": predicted,
+            "slope": fitted,
+            "moment_gaps": gaps,
+        }
         return Findings(figure, numbers, text)
 
 
@@ -83,19 +97,41 @@ class NonGeneric:
         }
         figure, numbers = canvas(10, 5.5), {}
         panels = figure.subplots(2, 2, sharey=True).flat
-        for (name, (signal, options)), axes in zip(tqdm(cases.items(), desc="cases"), panels, strict=True):
+        for (name, (signal, options)), axes in zip(
+            tqdm(cases.items(), desc="cases"), panels, strict=True
+        ):
             axes.plot(signal[0].cpu(), color="0.75", lw=5)
             errors, flagged = [], 0
             for step, seed in enumerate(bench.trials(self.trials)):
-                result = bench.solve(bench.draw(signal, self.n, self.sigma, seed), signal, self.sigma, seed, **options)[0]
+                result = bench.solve(
+                    bench.draw(signal, self.n, self.sigma, seed),
+                    signal,
+                    self.sigma,
+                    seed,
+                    **options,
+                )[0]
                 # No invariant of a low-pass signal wraps around, so none fixes a fraction of a shift.
                 paired = match(result.signals, signal, fractional=signal is low)
                 axes.plot(paired.aligned[0].cpu(), color="C0", lw=0.9)
                 errors.append(paired.error)
                 flagged += result.undetermined
-                bench.log("error", {name.replace(", ", "_").replace(" ", "_").replace("±", ""): paired.error}, step)
-            numbers[name] = {"median_error": statistics.median(errors), "worst_error": max(errors), "reported_undetermined": flagged}
+                bench.log(
+                    "error",
+                    {name.replace(", ", "_").replace(" ", "_").replace("±", ""): paired.error},
+                    step,
+                )
+            numbers[name] = {
+                "median_error": statistics.median(errors),
+                "worst_error": max(errors),
+                "reported_undetermined": flagged,
+            }
             axes.set_title(f"{name}: median error {statistics.median(errors):.2g}", fontsize=11)
-        figure.suptitle(f"{self.trials} recoveries over the truth: n = {self.n:,.0f}, σ = {self.sigma}")
+        figure.suptitle(
+            f"{self.trials} recoveries over the truth: n = {self.n:,.0f}, σ = {self.sigma}"
+        )
         rows = [[name, *values.values()] for name, values in numbers.items()]
-        return Findings(figure, {"cases": numbers}, table(["", "median error", "worst error", "reported undetermined"], rows))
+        return Findings(
+            figure,
+            {"cases": numbers},
+            table(["", "median error", "worst error", "reported undetermined"], rows),
+        )

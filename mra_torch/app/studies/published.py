@@ -38,7 +38,13 @@ def _spectral_error(estimate: Tensor, truth: Tensor) -> float:
 
 
 def _ours(
-    bench: Bench, name: str, sigmas: list[float], signals: Callable[[int], Tensor], n: float, trials: int, middle: Callable[[list[float]], float]
+    bench: Bench,
+    name: str,
+    sigmas: list[float],
+    signals: Callable[[int], Tensor],
+    n: float,
+    trials: int,
+    middle: Callable[[list[float]], float],
 ) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {"moments": [], "likelihood": []}
     for step, sigma in enumerate(tqdm(sigmas, desc=name)):
@@ -47,7 +53,11 @@ def _ours(
             truth = signals(seed).to(bench.device)
             sample = bench.draw(truth, n, sigma, seed)
             for method, values in errors.items():
-                values.append(_spectral_error(bench.solve(sample, truth, sigma, seed, method=method)[0].signals, truth))
+                values.append(
+                    _spectral_error(
+                        bench.solve(sample, truth, sigma, seed, method=method)[0].signals, truth
+                    )
+                )
         for method, values in errors.items():
             found[method].append(middle(values))
         bench.log(name, {method: values[-1] for method, values in found.items()}, step)
@@ -64,15 +74,42 @@ class Published:
     def run(self, bench: Bench) -> Findings:
         window = make_signals("window", 1, 41)
         numbers = {
-            "two_classes": TWO_CLASSES | _ours(bench, "two_classes", TWO_CLASSES["sigma"], lambda seed: make_signals("gaussian", 2, 50, seed=seed), self.two_class_n, self.two_class_trials, statistics.median),
-            "window": WINDOW | _ours(bench, "window", WINDOW["sigma"], lambda seed: window, self.window_n, self.window_trials, statistics.mean),
+            "two_classes": TWO_CLASSES
+            | _ours(
+                bench,
+                "two_classes",
+                TWO_CLASSES["sigma"],
+                lambda seed: make_signals("gaussian", 2, 50, seed=seed),
+                self.two_class_n,
+                self.two_class_trials,
+                statistics.median,
+            ),
+            "window": WINDOW
+            | _ours(
+                bench,
+                "window",
+                WINDOW["sigma"],
+                lambda seed: window,
+                self.window_n,
+                self.window_trials,
+                statistics.mean,
+            ),
         }
-        titles = [f"Boumal et al.: K = 2, d = 50, n = {self.two_class_n:,.0f}", f"Bendory et al.: window, d = 41, n = {self.window_n:,.0f}"]
+        titles = [
+            f"Boumal et al.: K = 2, d = 50, n = {self.two_class_n:,.0f}",
+            f"Bendory et al.: window, d = 41, n = {self.window_n:,.0f}",
+        ]
         figure, texts = canvas(10, 4.2), []
-        for axes, title, columns in zip(figure.subplots(1, 2), titles, numbers.values(), strict=True):
-            for name, style in zip(list(columns)[1:], ("C0s:", "C1s:", "C0o-", "C1o-"), strict=True):
+        for axes, title, columns in zip(
+            figure.subplots(1, 2), titles, numbers.values(), strict=True
+        ):
+            for name, style in zip(
+                list(columns)[1:], ("C0s:", "C1s:", "C0o-", "C1o-"), strict=True
+            ):
                 axes.loglog(columns["sigma"], columns[name], style, ms=4, label=name)
             axes.set(title=title, xlabel="σ", ylabel="relative error")
             axes.legend(frameon=False)
-            texts.append(f"{title}\n{table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])}")
+            texts.append(
+                f"{title}\n{table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])}"
+            )
         return Findings(figure, numbers, "\n\n".join(texts))

@@ -48,10 +48,14 @@ class Bench:
         signals = torch.fft.irfft(spectrum, n=d)
         return (signals / signals.square().mean().sqrt()).to(self.device)
 
-    def draw(self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None) -> Sample:
+    def draw(
+        self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None
+    ) -> Sample:
         return simulate(signals.to(self.device), n, sigma, weights, seed)
 
-    def solve(self, sample: Sample, signals: Tensor, sigma: float, seed: int, **options: Any) -> tuple[Result, float]:
+    def solve(
+        self, sample: Sample, signals: Tensor, sigma: float, seed: int, **options: Any
+    ) -> tuple[Result, float]:
         """The result with σ given, and its error."""
         result = recover(sample.observations, len(signals), sigma, seed=seed, **options)
         return result, match(result.signals, signals).error
@@ -74,4 +78,12 @@ def guide(axes: Axes, x: Sequence[float], y_first: float, power: float, label: s
     ends = np.array([x[0], x[-1]])
     values = y_first * (ends / ends[0]) ** power
     axes.plot(ends, values, color="0.4", lw=1, ls=":")
-    axes.annotate(label, (ends.prod() ** 0.5, values.prod() ** 0.5), (-4, -4), textcoords="offset points", ha="right", va="top", color="0.3")
+    axes.annotate(
+        label,
+        (ends.prod() ** 0.5, values.prod() ** 0.5),
+        (-4, -4),
+        textcoords="offset points",
+        ha="right",
+        va="top",
+        color="0.3",
+    )

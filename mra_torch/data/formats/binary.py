@@ -28,7 +28,11 @@ ARCHIVE_MEMORY_BYTES = 1 << 26
 def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """The shape, type and least size in bytes of an .npy stream."""
     version = np.lib.format.read_magic(file)
-    reader = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    reader = (
+        np.lib.format.read_array_header_1_0
+        if version == (1, 0)
+        else np.lib.format.read_array_header_2_0
+    )
     shape, _, dtype = reader(file)
     return shape, dtype, file.tell() + math.prod(shape) * dtype.itemsize
 
@@ -37,11 +41,19 @@ def npy(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         shape, dtype, size = _header(file)
     if dtype.kind not in NUMERIC:
-        what = "pickled Python objects, which are never loaded" if dtype.hasobject else f"values of type {dtype}"
+        what = (
+            "pickled Python objects, which are never loaded"
+            if dtype.hasobject
+            else f"values of type {dtype}"
+        )
         raise ValueError(f"it holds {what}. Save a rectangular array of numbers")
     if path.stat().st_size < size:
-        raise ValueError(f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}")
-    return {"": Stored(shape, lambda where: np.load(path, mmap_mode="r", allow_pickle=False)[where])}
+        raise ValueError(
+            f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}"
+        )
+    return {
+        "": Stored(shape, lambda where: np.load(path, mmap_mode="r", allow_pickle=False)[where])
+    }
 
 
 def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
@@ -80,16 +92,26 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Stored]]:
             yield from _leaves(item, f"{name}/{key}".lstrip("/"))
     elif isinstance(value, torch.Tensor):
         value = value.detach()
-        yield name, Stored(tuple(value.shape), lambda where: value[where].to(torch.promote_types(value.dtype, torch.float32)))
+        yield (
+            name,
+            Stored(
+                tuple(value.shape),
+                lambda where: value[where].to(torch.promote_types(value.dtype, torch.float32)),
+            ),
+        )
     elif isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC:
         yield name, Stored.of(value)
 
 
 def pytorch(path: Path) -> dict[str, Stored]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(
+            path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+        )
     except pickle.UnpicklingError:
-        raise ValueError("it holds more than tensors, and such files are never loaded. Save tensors only") from None
+        raise ValueError(
+            "it holds more than tensors, and such files are never loaded. Save tensors only"
+        ) from None
     return dict(_leaves(content))
 
 
@@ -111,7 +133,9 @@ def hdf5(path: Path) -> dict[str, Stored]:
         if numeric and kind not in (b"char", "char"):
             stored = Stored(item.shape, partial(read, name))
             # MATLAB writes its arrays with the axes reversed.
-            found[name] = stored.transposed() if kind is not None or path.suffix.lower() == ".mat" else stored
+            found[name] = (
+                stored.transposed() if kind is not None or path.suffix.lower() == ".mat" else stored
+            )
 
     with h5py.File(path, "r", locking=False) as file:
         file.visititems(visit)
@@ -140,4 +164,10 @@ def mrc(path: Path) -> dict[str, Stored]:
             pixel = float(file.voxel_size.x)
     shape = (math.prod(shape[:-2]), *shape[-2:])
     known = math.isfinite(pixel) and pixel > 0
-    return {"": Stored(shape, lambda where: np.memmap(path, dtype, "r", offset, shape)[where], pixel_size=pixel if known else None)}
+    return {
+        "": Stored(
+            shape,
+            lambda where: np.memmap(path, dtype, "r", offset, shape)[where],
+            pixel_size=pixel if known else None,
+        )
+    }

@@ -21,7 +21,9 @@ try:
     import starfile
     from torch_ctf import calculate_ctf_2d
 except ImportError as error:
-    raise InputError(f"STAR files need {error.name}. In the project's folder, run: pip install '.[star]'") from None
+    raise InputError(
+        f"STAR files need {error.name}. In the project's folder, run: pip install '.[star]'"
+    ) from None
 
 CTF_COLUMNS = ("rlnDefocusU", "rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast")
 
@@ -35,22 +37,33 @@ class Particles(Source):
         with reading(path):
             self.blocks = starfile.read(path, always_dict=True)
             self.table = self._joined()
-            numbers, stacks = zip(*(name.rpartition("@")[::2] for name in self.table["rlnImageName"].astype(str)), strict=True)
+            numbers, stacks = zip(
+                *(name.rpartition("@")[::2] for name in self.table["rlnImageName"].astype(str)),
+                strict=True,
+            )
             self.numbers = np.array([int(number or 1) - 1 for number in numbers])
             names, self.owners = np.unique(stacks, return_inverse=True)
-            self.stacks = [self._stack(name, self.numbers[self.owners == i]) for i, name in enumerate(names)]
+            self.stacks = [
+                self._stack(name, self.numbers[self.owners == i]) for i, name in enumerate(names)
+            ]
             if len(shapes := {stack.shape[1:] for stack in self.stacks}) > 1:
                 raise ValueError(f"its particles have different sizes: {sorted(shapes)}")
             self.shape = (len(self.table), *shapes.pop())
             self.pixel_size = self._pixel_size()
             self.origins_yx = np.column_stack([self._origin(axis) for axis in "YX"])
             self.flipped = self._needs_flipping()
-        self.notes = ("Particles are phase-flipped." if self.flipped.any() else "Particles are used without CTF correction.",)
+        self.notes = (
+            "Particles are phase-flipped."
+            if self.flipped.any()
+            else "Particles are used without CTF correction.",
+        )
 
     def _joined(self) -> Any:
         """The particles' block, with the values of each particle's optics group beside it."""
         tables = {name: block for name, block in self.blocks.items() if hasattr(block, "columns")}
-        self.block = next((name for name, block in tables.items() if "rlnImageName" in block and len(block)), None)
+        self.block = next(
+            (name for name, block in tables.items() if "rlnImageName" in block and len(block)), None
+        )
         if self.block is None:
             raise ValueError("it has no table of particles with an rlnImageName column")
         particles = tables.pop(self.block).copy()
@@ -60,24 +73,38 @@ class Particles(Source):
             if name != self.block and "rlnOpticsGroup" in block and "rlnOpticsGroup" in particles:
                 groups = np.atleast_1d(block["rlnOpticsGroup"]).tolist()
                 if unknown := set(particles["rlnOpticsGroup"]) - set(groups):
-                    raise ValueError(f"it has particles in optics group {unknown.pop()}, which it does not define")
+                    raise ValueError(
+                        f"it has particles in optics group {unknown.pop()}, which it does not define"
+                    )
                 for column in set(block) - set(particles):
-                    particles[column] = particles["rlnOpticsGroup"].map(dict(zip(groups, np.atleast_1d(block[column]), strict=True)))
+                    particles[column] = particles["rlnOpticsGroup"].map(
+                        dict(zip(groups, np.atleast_1d(block[column]), strict=True))
+                    )
         return particles
 
     def _stack(self, name: str, numbers: np.ndarray) -> Stored:
         """RELION's paths start at the project's folder, which is the file's own or one above it."""
         here = self.path.absolute().parent
-        places = [folder / name for folder in (here, *here.parents[:3], Path())] + [here / Path(name).name]
+        places = [folder / name for folder in (here, *here.parents[:3], Path())] + [
+            here / Path(name).name
+        ]
         if (found := next((place for place in places if place.is_file()), None)) is None:
-            raise ValueError(f"the stack {name} that it refers to is missing from {here} and the folders above")
+            raise ValueError(
+                f"the stack {name} that it refers to is missing from {here} and the folders above"
+            )
         stack = open_array(found)
         if len(stack.shape) != 3 or not 0 <= numbers.min() <= numbers.max() < stack.shape[0]:
-            raise ValueError(f"it refers to images {numbers.min() + 1} to {numbers.max() + 1} of {found}, which has shape {stack.shape}")
+            raise ValueError(
+                f"it refers to images {numbers.min() + 1} to {numbers.max() + 1} of {found}, which has shape {stack.shape}"
+            )
         return stack
 
     def _column(self, name: str, default: Any = 0.0) -> np.ndarray:
-        values = self.table[name].to_numpy(float) if name in self.table else np.broadcast_to(default, len(self.table))
+        values = (
+            self.table[name].to_numpy(float)
+            if name in self.table
+            else np.broadcast_to(default, len(self.table))
+        )
         if not np.isfinite(values).all():
             raise ValueError(f"the column {name} has values that are missing or not finite")
         return values
@@ -91,7 +118,9 @@ class Particles(Source):
         else:
             return None if self.stacks[0].pixel_size == 1 else self.stacks[0].pixel_size
         if not 0 < sizes.max() < 1.01 * sizes.min():
-            raise ValueError(f"the pixel sizes in it run from {sizes.min():g} to {sizes.max():g} Å. Rescale the particles to one")
+            raise ValueError(
+                f"the pixel sizes in it run from {sizes.min():g} to {sizes.max():g} Å. Rescale the particles to one"
+            )
         return float(sizes[0])
 
     def _origin(self, axis: str) -> np.ndarray:
@@ -105,7 +134,9 @@ class Particles(Source):
     def _needs_flipping(self) -> np.ndarray:
         if "rlnDefocusU" not in self.table:
             return np.zeros(len(self.table), bool)
-        missing = [name for name in CTF_COLUMNS if name not in self.table] + ["pixel size"] * (self.pixel_size is None)
+        missing = [name for name in CTF_COLUMNS if name not in self.table] + ["pixel size"] * (
+            self.pixel_size is None
+        )
         if missing:
             raise ValueError(f"it gives defocus values but no {missing[0]}, which the CTF needs")
         u, angle = self._column("rlnDefocusU"), self._column("rlnDefocusAngle")
@@ -132,16 +163,29 @@ class Particles(Source):
         owners, numbers = self.owners[rows], self.numbers[rows]
         breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(numbers) != 1)) + 1
         runs = zip(owners[np.r_[0, breaks]], np.split(numbers, breaks), strict=True)
-        images = torch.cat([as_tensor(self.stacks[i].read((slice(run[0], run[-1] + 1),))).float() for i, run in runs])
+        images = torch.cat(
+            [
+                as_tensor(self.stacks[i].read((slice(run[0], run[-1] + 1),))).float()
+                for i, run in runs
+            ]
+        )
         if not (self.flipped.any() or self.origins_yx.any()):
             return images
         shape = images.shape[1:]
-        factor = translation(torch.as_tensor(self.origins_yx[rows], dtype=torch.float32, device=CPU), shape)
+        factor = translation(
+            torch.as_tensor(self.origins_yx[rows], dtype=torch.float32, device=CPU), shape
+        )
         if self.flipped.any():
             with CPU:
-                values = {name: torch.tensor(x[rows], dtype=torch.float32) for name, x in self.ctf.items()}
-                ctf = calculate_ctf_2d(**values, image_shape=tuple(shape), rfft=True, fftshift=False)
-                factor = torch.where((ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None], -factor, factor)
+                values = {
+                    name: torch.tensor(x[rows], dtype=torch.float32) for name, x in self.ctf.items()
+                }
+                ctf = calculate_ctf_2d(
+                    **values, image_shape=tuple(shape), rfft=True, fftshift=False
+                )
+                factor = torch.where(
+                    (ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None], -factor, factor
+                )
         return torch.fft.irfft2(torch.fft.rfft2(images) * factor, s=shape)
 
     def origins(self, start: int, stop: int) -> list[str]:

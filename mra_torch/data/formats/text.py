@@ -17,7 +17,9 @@ from mra_torch.limits import check_memory
 HEAD_LINES, SNIFFED_LINES = 400, 6
 # Blank lines, bare separators, comments and code fences; a spreadsheet's #N/A is not a comment.
 NO_DATA = re.compile(r"[\s,;|]*$|\s*(#(?!N/A|[A-Z/0]+[!?])|%|//|```)")
-NUMBER = re.compile(r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*$", re.IGNORECASE)
+NUMBER = re.compile(
+    r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*$", re.IGNORECASE
+)
 # Written with digits and signs alone, so meant as a number, unless it is a date or a time of day.
 NUMBER_LIKE = re.compile(r"(?!.*(:|\d[-/.]\d+[-/.]\d))[\W\d]*\d[\W\de]*$", re.IGNORECASE)
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}$")
@@ -29,7 +31,9 @@ def _dialect(lines: list[str]) -> tuple[str, Split]:
     """The delimiter, from the last of ``lines``, which are past any title."""
     import clevercsv
 
-    found = clevercsv.Sniffer().sniff("\n".join(lines[-SNIFFED_LINES:]) + "\n", delimiters=list(",;\t| "))
+    found = clevercsv.Sniffer().sniff(
+        "\n".join(lines[-SNIFFED_LINES:]) + "\n", delimiters=list(",;\t| ")
+    )
     delimiter = found.delimiter if found is not None and found.delimiter else " "
 
     def split(line: str) -> list[str]:
@@ -49,7 +53,9 @@ def _is_axis(cells: list[str]) -> bool:
     numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.match(cell)]
     steps = np.diff(numbers)
     if len(steps) < 3:
-        return len(steps) > 0 and [c for c in cells if NUMBER.match(c)] == [str(i) for i in range(len(numbers))]
+        return len(steps) > 0 and [c for c in cells if NUMBER.match(c)] == [
+            str(i) for i in range(len(numbers))
+        ]
     return bool(steps.min() > 0 and steps.max() < 1.1 * steps.min())
 
 
@@ -57,13 +63,19 @@ def _find_start(rows: list[list[str]]) -> tuple[int, int, list[str]]:
     """The first row of data, the table's width, and its header."""
     widths = [len(cells) for cells in rows if _is_data(cells)]
     if not widths:
-        raise ValueError(f"it has no rows of numbers; its last line of those tried is {' '.join(rows[-1])[:60]!r}")
+        raise ValueError(
+            f"it has no rows of numbers; its last line of those tried is {' '.join(rows[-1])[:60]!r}"
+        )
     width = Counter(widths).most_common(1)[0][0]
     start = next(i for i, cells in enumerate(rows) if _is_data(cells) and 2 * len(cells) > width)
     if _is_axis(rows[start]) and start + 1 < len(rows) and not _is_axis(rows[start + 1]):
         start += 1
     # R writes no name above its row names.
-    headers = [[""] * (width - len(cells)) + cells for cells in rows[:start] if width - 1 <= len(cells) <= width and len(cells) > 1]
+    headers = [
+        [""] * (width - len(cells)) + cells
+        for cells in rows[:start]
+        if width - 1 <= len(cells) <= width and len(cells) > 1
+    ]
     return start, width, max(headers, key=lambda cells: len(set(cells)), default=[])
 
 
@@ -73,7 +85,9 @@ def _decimal(rows: list[list[str]]) -> str:
     if len(commas) <= sum("." in cell for cell in cells):
         return "."
     if len(commas) < 0.9 * len(cells) and all(THOUSANDS.match(cell) for cell in commas):
-        raise ValueError(f"the comma in {commas[0]!r} may mark decimals or thousands. Save it without thousands separators")
+        raise ValueError(
+            f"the comma in {commas[0]!r} may mark decimals or thousands. Save it without thousands separators"
+        )
     return ","
 
 
@@ -83,22 +97,33 @@ def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
 
     text = column.dropna().astype(str).str.strip()
     text = text[text != ""]
-    if 2 * sum(bool(NUMBER_LIKE.match(cell)) for cell in text[:HEAD_LINES]) <= len(text[:HEAD_LINES]):
+    if 2 * sum(bool(NUMBER_LIKE.match(cell)) for cell in text[:HEAD_LINES]) <= len(
+        text[:HEAD_LINES]
+    ):
         return None
-    values = pd.to_numeric(text.str.replace(".", "?") .str.replace(",", ".") if decimal == "," else text, errors="coerce")
+    values = pd.to_numeric(
+        text.str.replace(".", "?").str.replace(",", ".") if decimal == "," else text,
+        errors="coerce",
+    )
     if len(bad := text[values.isna()]):
-        raise ValueError(f"line {lines[bad.index[0]]}, column {column.name + 1} holds {bad.iloc[0][:40]!r}, which is not a plain number")
+        raise ValueError(
+            f"line {lines[bad.index[0]]}, column {column.name + 1} holds {bad.iloc[0][:40]!r}, which is not a plain number"
+        )
     return values.reindex(column.index).to_numpy(float)
 
 
 def table(path: Path) -> dict[str, Stored]:
     import pandas as pd
 
-    check_memory(f"Reading {path}", 5 * path.stat().st_size, CPU, "Save it as .npy or HDF5, which stream.")
+    check_memory(
+        f"Reading {path}", 5 * path.stat().st_size, CPU, "Save it as .npy or HDF5, which stream."
+    )
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
-    kept = [(number, line) for number, line in enumerate(text.split("\n"), 1) if not NO_DATA.match(line)]
+    kept = [
+        (number, line) for number, line in enumerate(text.split("\n"), 1) if not NO_DATA.match(line)
+    ]
     del text
     if not kept:
         raise ValueError("it has only comments and blank lines")
@@ -112,7 +137,9 @@ def table(path: Path) -> dict[str, Stored]:
     def check_widths(suspects: Any) -> None:
         for i in suspects:
             if (count := len(split(lines[i]))) != width:
-                raise ValueError(f"it is ragged or truncated: line {numbers[i]} has {count} values, and others have {width}")
+                raise ValueError(
+                    f"it is ragged or truncated: line {numbers[i]} has {count} values, and others have {width}"
+                )
 
     check_widths([0])
     try:
@@ -128,7 +155,12 @@ def table(path: Path) -> dict[str, Stored]:
         check_widths(range(len(lines)))
         raise
     check_widths(np.flatnonzero(frame.iloc[:, -1].isna()))  # pandas pads a short row with NaN
-    while frame.shape[1] > 1 and frame.iloc[:, -1].isna().all() and not "".join(header[frame.shape[1] - 1 :]).strip() and not split(lines[0])[frame.shape[1] - 1].strip():
+    while (
+        frame.shape[1] > 1
+        and frame.iloc[:, -1].isna().all()
+        and not "".join(header[frame.shape[1] - 1 :]).strip()
+        and not split(lines[0])[frame.shape[1] - 1].strip()
+    ):
         frame = frame.iloc[:, :-1]  # left by a separator at the end of each line
     not_numbers = []
     for name in frame.columns[[dtype.kind not in "iuf" for dtype in frame.dtypes]]:

@@ -1,0 +1,52 @@
+"""Independent references that several test files compare against."""
+
+import torch
+
+import mra_torch as mra
+from mra_torch.basis.pixels import radii, translate
+from mra_torch.images.particles import rotate
+
+
+def error(estimate, truth, fractional=False, centred=False):
+    estimate, truth = (x - x.mean(-1, True) * centred for x in (estimate.double(), truth.double()))
+    return mra.match(estimate, truth, fractional=fractional).error
+
+
+def known_shift_average(sample, classes):
+    """The weighted average of each class, with its labels, shifts and noise levels known."""
+    shifts = sample.shifts.reshape(-1, *[1] * (sample.observations.ndim - 2))
+    aligned = mra.shift(sample.observations.double(), -shifts)
+    weights = sample.noise_levels.double() ** -2
+    members = [sample.labels == k for k in range(classes)]
+    return torch.stack(
+        [torch.tensordot(weights[m], aligned[m], 1) / weights[m].sum() for m in members]
+    )
+
+
+def known_angle_error(sample, views):
+    """The error inside the disc of averaging images with their labels, angles and offsets known."""
+    sums = torch.zeros_like(views)
+    for rows in (sample.labels >= 0).nonzero()[:, 0].split(200):
+        back = rotate(translate(sample.images[rows], -sample.offsets[rows]), -sample.angles[rows])
+        sums.index_add_(0, sample.labels[rows], back)
+    averages = sums / torch.bincount(sample.labels + 1)[1:, None, None]
+    disc = radii(views.shape[-1], views.device) < views.shape[-1] / 2
+    return float(((averages - views) * disc).norm() / (views * disc).norm())
+
+
+def dense_moment(rows, order):
+    """The mean over rows ``(n, C, d)`` and shifts of the tensor power, by brute force."""
+    shifted = torch.cat([rows.roll(step, -1) for step in range(rows.shape[-1])]).flatten(1)
+    letters = "abcde"[:order]
+    return torch.einsum(
+        ",".join("n" + x for x in letters) + "->" + letters, *[shifted] * order
+    ) / len(shifted)
+
+
+def direct_bispectrum(rows):
+    spectrum, index = torch.fft.fft(rows, norm="ortho"), torch.arange(rows.shape[-1])
+    return (
+        spectrum[..., :, None]
+        * spectrum[..., None, :]
+        * spectrum[..., (index[:, None] + index) % len(index)].conj()
+    )

@@ -1,0 +1,62 @@
+"""The GPU against the CPU in float64, with TF32 and autocast switched on by the host."""
+
+import pytest
+import torch
+from helpers import error
+
+import mra_torch as mra
+from mra_torch.request import METHODS
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def careless_host():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with torch.autocast("cuda"):
+        yield
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_moments(compile):
+    rows = torch.randn(50_000, 31) + 1
+    found = mra.Moments(31, compile=compile).update(rows.cuda()).bispectrum()
+    assert found.is_cuda
+    assert torch.allclose(
+        found.cpu(), mra.Moments(31).update(rows.double()).bispectrum(), rtol=1e-5, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_recover(method):
+    rows = mra.simulate(torch.randn(2, 19), 100_000, 0.6, [2, 1]).observations
+    expected, found = (
+        mra.recover(rows.double(), 2, method=method),
+        mra.recover(rows.cuda(), 2, method=method),
+    )
+    assert found.signals.is_cuda
+    assert error(found.signals.cpu(), expected.signals) < 0.2 * expected.predicted_error
+
+
+def test_rows_that_do_not_fit_are_fed_from_the_host(monkeypatch):
+    rows = mra.simulate(
+        torch.randn(2, 40), 1_000_000, 1.0, fractional=True, noise_spread=3
+    ).observations
+    kept = mra.recover(rows, 2, device="cuda")
+    monkeypatch.setattr("mra_torch.data.rows.GPU_CACHE_SHARE", 0)
+    assert (
+        error(mra.recover(rows, 2, device="cuda").signals, kept.signals, fractional=True)
+        < 0.2 * kept.predicted_error
+    )
+
+
+def test_images():
+    images = mra.simulate_images(mra.particle_views(3, 33), 2000, 0.2, max_offset=2).images
+    expected, found = mra.recover_images(images, 3), mra.recover_images(images, 3, device="cuda")
+    assert (
+        mra.match_images(found.signals, expected.signals, translations=True).error
+        < expected.predicted_error
+    )

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+import torch
+from helpers import error, known_shift_average
+
+import mra_torch as mra
+from mra_torch.request import METHODS
+
+
+@pytest.fixture(scope="module")
+def easy():
+    signals = mra.make_signals("gaussian", 2, 18, seed=3)
+    return signals, mra.simulate(signals, 6000, 0.4, [0.65, 0.35], seed=3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_recovers_whatever_the_units_baselines_and_dead_rows(easy, method):
+    signals, sample = easy
+    rows = 1e-7 * (sample.observations + 50 + 200 * torch.randn(6000, 1))
+    rows[::50] = 3e-6
+    for data, units in ((sample.observations, 1), (rows, 1e-7)):
+        result = mra.recover(data, 2, method=method)
+        assert error(result.signals / units, signals, centred=units < 1) < 0.025
+        assert result.weights.tolist() == pytest.approx([0.65, 0.35], abs=0.025)
+        assert result.sigma == pytest.approx(0.4 * units, rel=0.1)
+        assert (result.verdict, result.converged, result.finished) == ("ok", True, True)
+    assert result.set_aside["dead"] == 120
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_runs_repeat_and_ignore_the_hosts_defaults(easy, method):
+    rows, state = easy[1].observations[:1500], torch.get_rng_state()
+    expected = mra.recover(rows, 2, method=method, seed=5)
+    # A tensor made without naming its device would land on "meta" and fail.
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        again = mra.recover(rows, 2, method=method, seed=5)
+        assert again.assign(rows).labels.device.type == "cpu"
+    assert torch.equal(again.signals, expected.signals)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("sigma", [0.1, 1.5, 3.0])
+def test_the_default_reaches_the_bound(sigma):
+    ratios = []
+    for seed in range(3):
+        signals = mra.make_signals("gaussian", 2, 36, seed=seed)
+        rows = mra.simulate(signals, 80_000, sigma, seed=seed).observations
+        result = mra.recover(rows, 2)
+        ratios.append(
+            error(result.signals, signals) / mra.cramer_rao(signals, None, sigma, len(rows))
+        )
+        assert list(result.decisions.values()) == ["whole", "white", "uniform", "equal", "none"]
+    assert np.median(ratios) < 1.25
+
+
+def test_assign_gives_each_rows_class_and_shift(easy):
+    signals, sample = easy
+    result = mra.recover(sample.observations, 2)
+    found = result.assign(sample.observations.numpy())
+    assert (found.labels == sample.labels).float().mean() > 0.99
+    assert (
+        sample.observations - mra.shift(result.signals[found.labels], found.shifts)
+    ).std() < 0.41
+    assert torch.allclose(found.probabilities.sum(1), torch.ones(6000), atol=1e-5)
+    with pytest.raises(mra.InputError, match="shape"):
+        result.assign(torch.randn(5, 17))
+
+
+@pytest.mark.parametrize("method", ["likelihood", "moments", "cp"])
+def test_channels_share_a_shift_and_keep_their_noise_levels(method):
+    signals = torch.randn(2, 3, 12)
+    sample, units = mra.simulate(signals, 20_000, 0.0), torch.tensor([[1.0], [100.0], [0.01]])
+    levels = torch.tensor([[0.3], [0.8], [0.5]])
+    result = mra.recover(
+        (sample.observations + levels * torch.randn(20_000, 3, 12)) * units, 2, method=method
+    )
+    assert error(result.signals / units, signals) < 0.02
+    assert torch.allclose(result.sigma, (levels * units)[:, 0], rtol=0.1)
+
+
+def test_complex_rows_are_two_channels():
+    signals = torch.randn(2, 21, dtype=torch.complex64)
+    result = mra.recover(mra.simulate(signals, 5000, 0.6).observations, 2)
+    assert result.signals.dtype == torch.complex64
+    assert mra.match(result.signals, signals).error < 0.025
+
+
+@pytest.mark.parametrize(
+    ("d", "classes", "n"), [(400, 2, 2000), (60, 8, 8000), (3, 1, 3000), (30, 2, 30)]
+)
+def test_long_short_many_and_few(d, classes, n):
+    signals = mra.make_signals("gaussian", classes, d, seed=1)
+    sample = mra.simulate(signals, n, 0.3 if min(d, n) < 40 else 1.2)
+    result = mra.recover(sample.observations, classes)
+    assert (
+        error(result.signals, signals)
+        < 2 * error(known_shift_average(sample, classes), signals) + 0.01
+    )
+
+
+@pytest.mark.parametrize("sigma", [None, 0.0])
+def test_noiseless_rows_come_back_exactly(sigma):
+    signals = torch.randn(3, 25, dtype=torch.float64)
+    assert (
+        error(mra.recover(mra.simulate(signals, 300, 0).observations, 3, sigma).signals, signals)
+        < 1e-5
+    )
+
+
+def test_the_callback_sees_every_stage_and_any_of_them_is_a_start(easy):
+    signals, sample = easy
+    events = []
+    mra.recover(sample.observations, 2, callback=events.append)
+    ends = [event for event in events if event.stage_finished]
+    assert [event.stage for event in ends] == ["jennrich", "cp", "moments", "search", "likelihood"]
+    assert not any(event.result.finished for event in ends)
+    resumed = mra.recover(sample.observations, 2, start=ends[0].result)
+    assert error(resumed.signals, ends[-1].result.signals) < 1e-3
+
+
+def test_batches_from_a_loader_equal_the_tensor(easy):
+    _, sample = easy
+    loader = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(sample.observations, sample.labels), 700
+    )
+    assert torch.equal(mra.recover(loader, 2).signals, mra.recover(sample.observations, 2).signals)
+
+
+def test_streaming_equals_caching(monkeypatch):
+    source = mra.Simulation(torch.randn(2, 30), 70_000, 1.0, dead=0.01)
+    cached = mra.recover(source, 2)
+    monkeypatch.setattr("mra_torch.data.rows.CPU_CACHE_BYTES", 0)
+    streamed = mra.recover(source, 2)
+    assert torch.equal(streamed.signals, cached.signals)
+    assert streamed.count + streamed.set_aside["dead"] == 70_000
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments", "message"),
+    [
+        ((50,), {}, r"shape \(n, d\)"),
+        ((50, 1), {}, "samples in each row"),
+        ((3, 20), {}, "too few"),
+        ((4, 70_000), {}, "65,536"),
+        ((50, 10), {"sigma": -1}, "sigma"),
+        ((50, 10), {"num_classes": 0}, "num_classes"),
+        ((50, 10), {"num_classes": 6, "method": "jennrich"}, "at most 5"),
+        ((50, 10), {"num_classes": 4, "method": "moments"}, "can identify at most"),
+        ((50, 900), {"method": "jennrich"}, "too many"),
+        ((50, 10), {"method": "newton"}, "method must be"),
+        ((50, 10), {"shift": "whole"}, "no option 'shift'"),
+        ((50, 10), {"device": "cuda:99"}, "CUDA"),
+    ],
+)
+def test_bad_input_is_refused_by_name(shape, arguments, message):
+    with pytest.raises(mra.InputError, match=message):
+        mra.recover(torch.randn(shape), **{"num_classes": 2} | arguments)
+
+
+def test_importing_loads_no_heavy_module(python):
+    heavy = {"hydra", "tensorboard", "matplotlib", "tensorly", "pandas", "scipy"}
+    done = python("-c", f"import sys, mra_torch; print({heavy} & set(sys.modules))")
+    assert done.stdout.strip() == "set()"
