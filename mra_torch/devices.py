@@ -1,6 +1,6 @@
 """Choosing a device, and computing on it at full precision whatever the host program has set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,14 @@ def full_precision() -> Iterator[None]:
     finally:
         for backend, precision in reduced:
             backend.fp32_precision = precision
+
+
+def transform(fft: Callable[..., torch.Tensor], x: torch.Tensor, axes: int = 1, **options: Any) -> torch.Tensor:
+    """``fft`` over the last ``axes`` of ``x``, also for an empty batch, which FFT libraries refuse."""
+    if x.numel():
+        return fft(x, **options)
+    one = fft(x.flatten(0, -axes - 1).sum(0), **options)
+    return one.expand(*x.shape[:-axes], *one.shape)
 
 
 def chunk_rows(values_per_row: int, device: torch.device) -> int:

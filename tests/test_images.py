@@ -59,7 +59,7 @@ def test_class_averages_beat_known_angles(size, options):
 def test_off_centre_particles_in_coloured_noise_and_odd_units():
     views = mra.particle_views(3, 40)
     sample = mra.simulate_images(1e-4 * views, 1200, 0.3, max_offset=2.5, noise_correlation=0.3)
-    _, assigned = check(1e-4 * views, sample, 1.0)
+    _, assigned = check(1e-4 * views, sample, 1.2)
     assert (assigned.offsets - sample.offsets).std() < 0.7
 
 

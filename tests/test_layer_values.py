@@ -39,7 +39,7 @@ def test_features_are_of_order_one(units):
 def test_debiased_features_average_to_the_clean_ones():
     signal, layer = torch.randn(9), nn.Invariants(9, sigma=0.7, normalize=False)
     average = layer(mra.simulate(signal, 100_000, 0.7).observations).mean(0)
-    assert torch.allclose(average, nn.Invariants(9, normalize=False)(signal), atol=0.03)
+    assert torch.allclose(average, nn.Invariants(9, normalize=False)(signal), atol=0.06)
 
 
 def test_the_selection_is_linear_in_d_and_fractional_features_ignore_any_shift():

@@ -94,7 +94,7 @@ def test_a_run_folder_is_not_overwritten_unless_asked(train, tmp_path):
     assert "overwrite=true" in train(*SMALL, "hydra.run.dir=run", "seed=1", fails=True)
     assert before == {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     train(*SMALL, "hydra.run.dir=run", "seed=1", "overwrite=true")
-    assert len(list(tmp_path.glob("run/events*"))) == 1
+    assert not set(tmp_path.glob("run/events*")) & set(before)
 
 
 def test_a_full_disk_is_a_clear_error(python, tmp_path):

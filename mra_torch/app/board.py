@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,15 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     return {name: float(settings) if number and not optional else str(settings)}
 
 
+def _unless_disk_error(failure: Any) -> None:
+    """The writer's thread raises a full disk again in the main one, where it gets its message."""
+    if not isinstance(failure.exc_value, OSError):
+        threading.__excepthook__(failure)
+
+
 class Board:
     def __init__(self, folder: Path) -> None:
+        threading.excepthook = _unless_disk_error
         self.writer = SummaryWriter(str(folder))
         self.began, self.spent, self.step = time.perf_counter(), 0.0, 0
         self.stages: list[tuple[str, int]] = []

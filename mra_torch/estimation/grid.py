@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fft import irfft, rfft
 
+from mra_torch.devices import transform
 from mra_torch.estimation.model import Model, power
 
 # A sum over this spacing, in deviations of a row's shift, is the integral to 3 parts in 10⁴.
@@ -73,10 +74,8 @@ class Grid:
 
     def evaluate(self, harmonics: Tensor) -> Tensor:
         """``Σ_f counted[f] · Re(harmonics[..., f] exp(i ω_f l))`` at every shift ``l``."""
-        if self.dense is None and harmonics.numel() == 0:  # which the FFT library refuses
-            return harmonics.real.sum(-1, True).expand(*harmonics.shape[:-1], self.points)
         if self.dense is None:
-            return irfft(harmonics, n=self.points, norm="forward")
+            return transform(irfft, harmonics, n=self.points, norm="forward")
         return torch.view_as_real(harmonics).flatten(-2) @ self.dense[0]
 
     def harmonics(self, values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mra_torch.devices import transform
 from mra_torch.errors import InputError
 from mra_torch.invariants.products import Planes, products, unfold
 from mra_torch.limits import MAX_CHANNELS, MAX_LENGTH, check_count
@@ -56,10 +57,7 @@ class RowLayer(torch.nn.Module):
 
 
 def spectrum(rows: Tensor) -> Tensor:
-    """``rfft(rows, norm="ortho")``, which the FFT library refuses for an empty batch."""
-    if rows.numel() == 0:
-        return rows[..., : rows.shape[-1] // 2 + 1] + 0j
-    return torch.fft.rfft(rows, norm="ortho")
+    return transform(torch.fft.rfft, rows, norm="ortho")
 
 
 def invariants(rows: Tensor, index: Tensor) -> Planes:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mra_torch.devices import transform
 from mra_torch.images.bessel import FourierBessel
 from mra_torch.limits import MAX_CHANNELS, MAX_CROP, check_count
 from mra_torch.nn.layer import checked
@@ -36,8 +37,8 @@ class SteerableExpansion(torch.nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = checked(self, images, (self.size, self.size))
-        with torch.autocast(images.device.type, enabled=False):
-            return torch.fft.irfft(self.basis(images), n=self.d, norm="ortho")
+        with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
+            return transform(torch.fft.irfft, self.basis(images), n=self.d, norm="ortho")
 
     def extra_repr(self) -> str:
         return f"size={self.size}, channels={self.channels}, d={self.d}"
