@@ -1,7 +1,8 @@
 """Choosing a device, and computing on it at full precision whatever the host program has set."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -50,16 +51,18 @@ def full_precision() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
-def transform(fft: Callable[..., torch.Tensor], x: torch.Tensor, axes: int = 1, **options: Any) -> torch.Tensor:
-    """``fft`` over the last ``axes`` of ``x``, also for an empty batch, which FFT libraries refuse."""
-    if x.numel():
-        return fft(x, **options)
-    one = fft(x.flatten(0, -axes - 1).sum(0), **options)
-    return one.expand(*x.shape[:-axes], *one.shape)
+@cache
+def _keep_temporaries() -> None:
+    """Free one large block, which teaches glibc to reuse memory of up to that size.
+
+    Otherwise it maps each chunk's temporaries afresh, and page faults take half of every pass.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device=CPU)
 
 
 def chunk_rows(values_per_row: int, device: torch.device) -> int:
     """Rows per chunk: a CPU wants its temporaries in cache, a GPU wants few, large launches."""
+    _keep_temporaries()
     return max(16, (1 << 25 if device.type == "cuda" else 1 << 20) // values_per_row)
 
 

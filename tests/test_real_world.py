@@ -131,7 +131,10 @@ def test_error_bars_cover_the_truth(method, sigma, fractional):
     assert 0.9 < np.mean(covered) < 0.98
 
 
-@pytest.mark.parametrize(("method", "flaws"), [("likelihood", {}), ("likelihood", {"noise_correlation": 0.6}), ("moments", {})])
+@pytest.mark.parametrize(
+    ("method", "flaws"),
+    [("likelihood", {}), ("likelihood", {"noise_correlation": 0.6}), ("moments", {})],
+)
 def test_pure_noise_has_no_signal(method, flaws):
     result = mra.recover(
         4 + mra.simulate(torch.zeros(24), 5000, 1.0, **flaws).observations, 2, method=method

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, rfft
+from torch.fft import irfft
 
 from mra_torch.basis.base import Basis, Reading, Score, junk_threshold
 from mra_torch.errors import InputError
+from mra_torch.fourier import half_spectrum
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
@@ -61,11 +62,11 @@ class SampleBasis(Basis):
         if rows.dtype != torch.float64 and self.is_coarse:
             rows = rows.double()
         rows = rows - self.offset[:, None].to(rows)
-        coefficients = rfft(rows.mul_((1 / self.scale[:, None] / self.d**0.5).to(rows)))
+        coefficients = half_spectrum(rows.mul_((1 / self.scale[:, None]).to(rows)))
         parts = torch.view_as_real(coefficients)
         energy = 2 * torch.linalg.vector_norm(parts[:, :, 1:].flatten(2), dim=2).square().sum(1)
         # An FFT leaks a few units in the last place of a constant into the other frequencies.
-        rounding = (parts[:, :, 0, 0] * (8 * torch.finfo(rows.dtype).eps)).square().sum(1)
+        rounding = (parts[:, :, 0, 0] * (16 * torch.finfo(rows.dtype).eps)).square().sum(1)
         return Reading(coefficients, self.faults(energy, rounding))
 
     @property

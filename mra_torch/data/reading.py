@@ -173,7 +173,7 @@ def find_files(path: Path) -> list[Path]:
             list(path.iterdir())
             if path.is_dir()
             else [Path(x) for x in glob.glob(str(path), recursive=True)]
-        )  # noqa: PTH207
+        )
     files = [
         x
         for x in listed

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fft import irfft, rfft
 
-from mra_torch.devices import transform
 from mra_torch.estimation.model import Model, power
+from mra_torch.fourier import MAX_DENSE_FREQUENCIES, is_fast, transform, waves
 
 # A sum over this spacing, in deviations of a row's shift, is the integral to 3 parts in 10⁴.
 SPACING = 1.5
@@ -16,15 +16,6 @@ SPACING = 1.5
 # changes the average by under 1e-5, however low the noise.
 MAX_POINTS_PER_TURN = 800
 MAX_POINTS = 1 << 17
-# FFTs of lengths with a large prime factor are 8 times slower; up to here a matrix product wins.
-MAX_DENSE_FREQUENCIES = 128
-
-
-def _is_fast(length: int, primes: tuple[int, ...] = (2, 3, 5, 7, 11, 13)) -> bool:
-    for prime in primes:
-        while length % prime == 0:
-            length //= prime
-    return length == 1
 
 
 def points_needed(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> float:
@@ -38,7 +29,7 @@ def with_fine_grid(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> Model
     """The model with fractional shifts, on a grid that is fine enough and quick to transform."""
     # More than d points, or the triples that wrap around would stay invariant.
     points = math.ceil(max(min(points_needed(model, per_turn), MAX_POINTS), 1.5 * model.d) / 4) * 4
-    while not _is_fast(points, (2, 3, 5)):
+    while not is_fast(points, (2, 3, 5)):
         points += 4
     return model.but(points=points)
 
@@ -66,11 +57,10 @@ class Grid:
         # exp(2πi l): twice the phase that a shift gives frequency d/2. It is 1 on whole shifts.
         self.echo = torch.polar(torch.ones_like(self.shifts), 2 * math.pi * self.shifts)
         self.dense: tuple[Tensor, Tensor] | None = None
-        if dense and not _is_fast(points) and self.frequencies <= MAX_DENSE_FREQUENCIES:
-            angle = self.shifts[:, None] * frequency * (2 * math.pi / d)
-            waves = torch.stack([angle.cos(), -angle.sin()], -1)
-            back = (waves * self.counted[:, None]).flatten(1).T
-            self.dense = back.to(dtype).contiguous(), waves.flatten(1).to(dtype)
+        if dense and not is_fast(points) and self.frequencies <= MAX_DENSE_FREQUENCIES:
+            matrix = waves(points, self.frequencies, device)
+            back = (matrix * self.counted[:, None]).flatten(1).T
+            self.dense = back.to(dtype).contiguous(), matrix.flatten(1).to(dtype)
 
     def evaluate(self, harmonics: Tensor) -> Tensor:
         """``Σ_f counted[f] · Re(harmonics[..., f] exp(i ω_f l))`` at every shift ``l``."""

@@ -123,7 +123,9 @@ class Information:
         logits[0] = model.weights * count**0.5
         sharpness = model.sharpness.clamp_min(1e-30)
         # On whole shifts a step may still slide a signal by a twentieth of a sample.
-        stiffness = count * model.weights * sharpness if model.fractional else 400 + 0 * sharpness
+        stiffness = (
+            100 * count * model.weights * sharpness if model.fractional else 400 + 0 * sharpness
+        )
         slide = 1j * model.omega * model.precision * model.signals
         slide = slide * (stiffness.sqrt() / sharpness)[:, None, None]
         signals[1:].diagonal().copy_(torch.view_as_real(slide).movedim(0, -1))

@@ -30,6 +30,7 @@ def descend(
     tolerance: float,
     free: Tensor | None = None,
     equal_steps: int = 0,
+    steps: int = MAX_STEPS,
     enough: Callable[[Descent], bool] = lambda descent: False,
     watch: Callable[[Descent], None] = lambda descent: None,
 ) -> Descent:
@@ -46,7 +47,7 @@ def descend(
     holding = torch.full_like(finished, equal_steps > 0 and problem.num_classes > 1)
     # Below this the residuals are rounding errors.
     floor = torch.finfo(ridge.dtype).eps ** 2 * 100 * float(problem.root_weights.square().sum())
-    for step in range(MAX_STEPS):
+    for step in range(steps):
         matrix, gradient = problem.normal_equations(unknowns)
         strength = ridge * (costs / problem.degrees).clamp_max(1)[:, None]
         gradient = torch.addcmul(gradient[..., 0], strength, unknowns)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.devices import generator, normal
-from mra_torch.estimation.levenberg import Descent, descend
+from mra_torch.estimation.levenberg import MAX_STEPS, Descent, descend
 from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import NOISE_FLOOR, Model, Report, power, silent
 from mra_torch.estimation.moment_problem import MomentProblem, indices
@@ -159,7 +159,12 @@ class MomentFit:
         )
 
     def solve(
-        self, seed: int, rounds: range, starts: Iterable[Model] = (), report: Report = silent
+        self,
+        seed: int,
+        rounds: range,
+        starts: Iterable[Model] = (),
+        report: Report = silent,
+        steps: int = MAX_STEPS,
     ) -> "Solution":
         """Descend from ``starts`` and from random ones, until the lowest minimum is met twice."""
         problem = self.problem
@@ -182,8 +187,16 @@ class MomentFit:
         given = [self.start_at(model) for model in starts]
         for number in rounds:
             unknowns = torch.cat([*given, self.random_starts(batch, seed, 2, number)])
-            options = {"equal_steps": EQUAL_STEPS, "enough": agreed, "watch": watch}
-            descent = descend(problem, unknowns, self.ridge, tolerance=2e-4, **options)
+            descent = descend(
+                problem,
+                unknowns,
+                self.ridge,
+                tolerance=2e-4,
+                equal_steps=EQUAL_STEPS,
+                steps=steps,
+                enough=agreed,
+                watch=watch,
+            )
             done, given = agreed(descent), []
             found.append(descent)
             if done:

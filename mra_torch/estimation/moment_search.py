@@ -1,7 +1,7 @@
 """Which moment fit suits the data: whole or fractional shifts, white or coloured noise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -15,7 +15,8 @@ from mra_torch.estimation.survey import SIGNIFICANT
 from mra_torch.invariants.tables import Table
 
 # Batches of starts: for each way of fitting, and for the best way if no two starts have agreed.
-FIRST_ROUNDS, ALL_ROUNDS = range(2), range(2, 12)
+FIRST_ROUNDS, ALL_ROUNDS = range(1, 3), range(3, 13)
+ROUGH_STEPS = 30
 
 
 def identifiable_classes(table: Table) -> int:
@@ -41,8 +42,9 @@ def fit_moments(
     seed: int,
     starts: Sequence[Model] = (),
     report: Report = silent,
+    will_do: Callable[[Model], bool] = lambda model: False,
 ) -> Solution:
-    """The best of the fits that ``options`` allow, from a few starts each."""
+    """The best of the fits that ``options`` allow, unless a first, rough one ``will_do``."""
     fit = MomentFit(
         data,
         num_classes,
@@ -59,12 +61,16 @@ def fit_moments(
         margin = 2 * nats * min(1.0, best.cost / best.fit.problem.degrees)
         return other if other.cost < best.cost - margin else best
 
-    best = fit.solve(seed, FIRST_ROUNDS, starts, report)
+    best = fit.solve(seed, range(1), starts, report, ROUGH_STEPS)
+    if will_do(best.model):
+        return best
+    if not best.confirmed:
+        best = fit.solve(seed, FIRST_ROUNDS, [best.model], report)
     if options.shifts == "auto" and not (best.explains and wraps_around(fit)):
         best = challenged(best, FRACTIONAL_NATS, fractional=True)
     if options.noise == "auto" and not best.explains:
         best = challenged(best, colour_nats(NOISE_KNOTS * data.table.channels), coloured=True)
-    return best
+    return insist(best, seed, report)
 
 
 def insist(solution: Solution, seed: int, report: Report = silent) -> Solution:

@@ -1,6 +1,6 @@
 """The methods that need only the invariants: ``jennrich``, ``cp`` and ``moments``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,11 @@ from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import Model, power
 from mra_torch.estimation.moment_errors import conclude_moments
 from mra_torch.estimation.moment_fit import MomentFit, Solution
-from mra_torch.estimation.moment_search import fit_moments, identifiable_classes, insist
+from mra_torch.estimation.moment_search import (
+    ROUGH_STEPS,
+    fit_moments,
+    identifiable_classes,
+)
 from mra_torch.estimation.outcome import Errors, Outcome
 from mra_torch.invariants.tables import count_invariants
 from mra_torch.metrics import match
@@ -69,20 +73,25 @@ def decompositions(
 
 
 def by_moment_fit(
-    data: MeanInvariants, num_classes: int, job: Job, patient: bool = True
+    data: MeanInvariants,
+    num_classes: int,
+    job: Job,
+    will_do: Callable[[Model], bool] = lambda model: False,
 ) -> Solution:
     """The moment fit, with the decompositions among its starts if ``data`` allows and they are cheap."""
     lower, options = data.up_to(job.options.order), job.options
     starts = [] if job.start is None or len(job.start) != num_classes else [job.start]
     if _is_small(data.null, num_classes) and data.table.order >= decomposition_order(num_classes):
-        rough = MomentFit(lower, num_classes, job.noise).solve(job.seed, range(1))
+        rough = MomentFit(lower, num_classes, job.noise).solve(
+            job.seed, range(1), steps=ROUGH_STEPS
+        )
         starts += [
             solution.model for solution in decompositions(data, rough.fit, rough.model, job)
         ][-1:]
     report = job.listener.stage("moments")
-    solution = fit_moments(lower, num_classes, job.noise, options, job.seed, starts, report)
-    if patient:
-        solution = insist(solution, job.seed, report)
+    solution = fit_moments(
+        lower, num_classes, job.noise, options, job.seed, starts, report, will_do
+    )
     job.listener.finish(solution.model)
     return solution
 
@@ -98,7 +107,7 @@ def by_decomposition(data: MeanInvariants, num_classes: int, job: Job, refined: 
     options = replace(job.options, shifts="whole", noise=job.options.noise.replace("auto", "white"))
     fit, like, reference = MomentFit(lower, num_classes, job.noise), data.null, None
     if job.noise is None or options.noise == "coloured":
-        reference = insist(fit_moments(lower, num_classes, None, options, job.seed), job.seed)
+        reference = fit_moments(lower, num_classes, None, options, job.seed)
         fit, like = reference.fit, reference.model
     else:
         like = like.but(noise=job.noise[:, None].expand_as(like.noise))

@@ -1,6 +1,7 @@
 """Where the likelihood starts: at the moment fit, or at a search on some rows if they can be aligned."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,7 +17,7 @@ from mra_torch.estimation.job import Job
 from mra_torch.estimation.likelihood import statistics
 from mra_torch.estimation.mean_invariants import MeanInvariants
 from mra_torch.estimation.model import Model, Report, silent
-from mra_torch.estimation.moment_search import identifiable_classes, insist
+from mra_torch.estimation.moment_search import identifiable_classes
 from mra_torch.estimation.one_pass import by_moment_fit, order_for_starts
 from mra_torch.estimation.search import Search
 from mra_torch.invariants.tables import table
@@ -26,6 +27,10 @@ QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
 # The search begins with this many rows per class: fewer, the longer they are.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 THOROUGH = 3  # the factor on the rows and the patience of a second search
+
+
+def _is_alignable(model: Model) -> bool:
+    return float(model.weights @ model.row_snr) > ALIGNABLE_SNR
 
 
 class Starts:
@@ -63,13 +68,16 @@ class Starts:
     def find(self, num_classes: int, previous: Model | None = None) -> Model:
         """A start with ``num_classes``; ``previous`` is a fit with another number."""
         unknowns = num_classes * self.band.d * len(self.null.noise)
-        quick = unknowns <= QUICK_MOMENT_FIT and not (self.hard or self.null.blank)
-        fitted, enough = self._by_moments(num_classes, quick) if quick else (None, False)
-        if fitted is not None and enough:
+        allowed = not (self.hard or self.null.blank)
+        fitted, explains = None, False
+        if allowed and unknowns <= QUICK_MOMENT_FIT:
+            fitted, explains = self._by_moments(num_classes, _is_alignable)
+        faint = fitted is not None and not _is_alignable(fitted)
+        if fitted is not None and faint and explains:
             return self.completed(fitted)
         searched, holds = self._by_search(num_classes, fitted if previous is None else previous)
-        if not (holds or quick or self.hard or self.null.blank) and unknowns <= SLOW_MOMENT_FIT:
-            fitted = self._by_moments(num_classes, False)[0]
+        if allowed and unknowns <= SLOW_MOMENT_FIT and not (holds or faint):
+            fitted = self._by_moments(num_classes, lambda model: False)[0]
         if fitted is None or holds:
             return self.completed(searched)
         # The search has learnt its own rows by heart, so all rows must judge.
@@ -82,8 +90,10 @@ class Starts:
         """A longer search from ``model``, on more rows, for a rare class that the first has missed."""
         return self.completed(self._by_search(model.num_classes, model, THOROUGH)[0])
 
-    def _by_moments(self, num_classes: int, quick: bool) -> tuple[Model | None, bool]:
-        """The moment fit's model, and whether a search could add nothing to it."""
+    def _by_moments(
+        self, num_classes: int, will_do: Callable[[Model], bool]
+    ) -> tuple[Model | None, bool]:
+        """The moment fit's model, and whether it leaves only sampling error."""
         band, order = self.band, self.options.order
         if num_classes > identifiable_classes(table(band.d, len(band.noise), order)):
             return None, False
@@ -94,11 +104,8 @@ class Starts:
         job = replace(self.job, start=None)
         if band.d < self.null.d:
             job = replace(job, options=replace(self.options, shifts="fractional"))
-        solution = by_moment_fit(self._invariants, num_classes, job, patient=not quick)
-        faint = float(solution.model.weights @ solution.model.row_snr) < ALIGNABLE_SNR
-        if faint and quick:
-            solution = insist(solution, job.seed)
-        return self._full_length(solution.model), faint and solution.explains
+        solution = by_moment_fit(self._invariants, num_classes, job, will_do)
+        return self._full_length(solution.model), solution.explains
 
     def _full_length(self, model: Model) -> Model:
         model = survey.resampled(model, self.null)

@@ -13,6 +13,7 @@ from mra_torch.shifts import degrees_of_freedom
 SIGNIFICANT = 5.0  # standard deviations
 WRAP_TRIPLES = 128
 SURVEY_ROWS = 8192
+SHORT = 64  # Rows up to this length are never cut.
 
 
 def noise_only(d: int, spectrum: Tensor, means: Tensor) -> Model:
@@ -80,13 +81,16 @@ def detectable_length(null: Model, count: int) -> int:
     It is ``d`` itself unless that saves at least half.
     """
     spectrum = null.noise[:, 1:]
-    if spectrum.shape[1] < 16:
+    if null.d <= SHORT:
         return null.d
     floor = spectrum[:, -spectrum.shape[1] // 4 :].median(1, True).values
+    excess, error = (spectrum - floor).abs(), floor * (SIGNIFICANT / math.sqrt(count) + 0.05)
+    peak = excess.amax(1, True)
+    if not (peak > 10 * error).any():  # Then what cannot be seen may hold as much as what can.
+        return null.d
     # Power a thousandth of the peak adds nothing to a start, even where it can be seen.
-    margin = SIGNIFICANT * floor / math.sqrt(count) + 1e-3 * (spectrum - floor).amax(1, True)
-    above = ((spectrum - floor).abs() > margin + 0.05 * floor).any(0).nonzero()
-    length = 2 * max(2 * (int(above.max()) + 1), 6) + 1 if len(above) else null.d
+    top = int((excess > error + 1e-3 * peak).any(0).nonzero().max()) + 1
+    length = 2 * max(2 * top, 6) + 1
     return length if 2 * length <= null.d else null.d
 
 

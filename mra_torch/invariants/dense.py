@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.devices import CPU, transform
+from mra_torch.devices import CPU
+from mra_torch.fourier import transform
 from mra_torch.invariants.products import Planes
 from mra_torch.invariants.tables import Table
 from mra_torch.limits import check_memory
@@ -47,7 +48,9 @@ def moment_tensor(spectrum: Tensor, d: int, order: int) -> Tensor:
     batch = spectrum.ndim - (2 * order - 1)
     sizes, device = spectrum.shape[batch : batch + order], spectrum.device
     if order > 1:
-        spectrum = transform(torch.fft.ifftn, spectrum, order - 1, dim=tuple(range(1 - order, 0)), norm="forward")
+        spectrum = transform(
+            torch.fft.ifftn, spectrum, order - 1, dim=tuple(range(1 - order, 0)), norm="forward"
+        )
     axes = [
         torch.arange(channels * d, device=device).reshape(-1, *[1] * (order - 1 - j))
         for j, channels in enumerate(sizes)

@@ -9,6 +9,7 @@ from torch import Tensor
 from mra_torch.data.source import as_source
 from mra_torch.devices import CPU, full_precision
 from mra_torch.errors import InputError
+from mra_torch.fourier import half_spectrum
 from mra_torch.invariants.corrections import add_constant, debias
 from mra_torch.invariants.dense import layout, moment_tensor, polyspectrum
 from mra_torch.invariants.sums import rows_per_chunk, sum_invariants
@@ -72,7 +73,7 @@ class Moments(torch.nn.Module):
         rows = rows - self.offset[:, None].to(rows.dtype)
         # At unit scale, fifth powers stay inside the range of float32.
         scale = torch.maximum(rows.amax(), -rows.amin()).clamp_min(torch.finfo(rows.dtype).tiny)
-        coefficients = torch.fft.rfft(rows.div_(scale), norm="ortho")
+        coefficients = half_spectrum(rows.div_(scale))
         sums = sum_invariants(coefficients, self.table, self.fused)
         for order in range(1, self.order + 1):
             sums[self.table.span(order).start :] *= scale

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mra_torch.devices import transform
 from mra_torch.errors import InputError
+from mra_torch.fourier import transform
 from mra_torch.invariants.products import Planes, products, unfold
 from mra_torch.limits import MAX_CHANNELS, MAX_LENGTH, check_count
 

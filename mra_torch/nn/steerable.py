@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mra_torch.devices import transform
+from mra_torch.fourier import transform
 from mra_torch.images.bessel import FourierBessel
 from mra_torch.limits import MAX_CHANNELS, MAX_CROP, check_count
 from mra_torch.nn.layer import checked

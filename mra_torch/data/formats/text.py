@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -95,7 +96,12 @@ def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
     """A column that pandas left as text, as numbers; ``None`` if it really is text."""
     import pandas as pd
 
-    text = column.dropna().astype(str).str.strip()
+    # pandas parses in blocks, and has already made numbers of those that were clean.
+    text = (
+        column.dropna()
+        .map(lambda x: x.strip() if isinstance(x, str) else str(x).replace(".", decimal))
+        .astype(str)
+    )
     text = text[text != ""]
     if 2 * sum(bool(NUMBER_LIKE.match(cell)) for cell in text[:HEAD_LINES]) <= len(
         text[:HEAD_LINES]
@@ -143,14 +149,14 @@ def table(path: Path) -> dict[str, Stored]:
 
     check_widths([0])
     try:
-        frame = pd.read_csv(
-            io.StringIO("\n".join(lines)),
-            sep=r"\s+" if delimiter == " " else delimiter,
-            header=None,
-            decimal=decimal,
-            skipinitialspace=True,
-            low_memory=False,
-        )
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                io.BytesIO("\n".join(lines).encode()),
+                sep=r"\s+" if delimiter == " " else delimiter,
+                header=None,
+                decimal=decimal,
+                skipinitialspace=True,
+            )
     except pd.errors.ParserError:
         check_widths(range(len(lines)))
         raise
