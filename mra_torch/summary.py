@@ -147,6 +147,10 @@ def summarise(
         return torch.cat([values, extra]).to(dtype)
 
     sigma = estimate.sigma if run.sigma is None else run.sigma
+    notes = _notes(outcome, verdict, needed, spare) if finished else []
+    if finished and run.sigma is not None and not model.known_noise:
+        sigma = estimate.sigma
+        notes.append("The noise is not white of the given σ in every row, so it was estimated.")
     result = Result(
         signals=padded(estimate.signals, basis.flat(estimate.signals)),
         weights=padded(weights),
@@ -162,7 +166,7 @@ def summarise(
         decisions=decisions(model, run.method not in ("jennrich", "cp", "moments")),
         set_aside=set_aside,
         criteria=outcome.criteria,
-        notes=tuple(_notes(outcome, verdict, needed, spare)) if finished else (),
+        notes=tuple(notes),
         count=count,
         log_likelihood=outcome.log_likelihood,
         method=run.method,

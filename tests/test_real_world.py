@@ -96,6 +96,32 @@ def test_auto_counts_the_classes(weights, flaws):
     assert error(result.signals, signals) < 0.07
 
 
+def test_a_rare_loud_class_is_not_junk_but_magnified_rows_are():
+    signals = torch.randn(2, 30) * torch.tensor([[1.0], [10.0]])
+    assert (
+        error(
+            mra.recover(mra.simulate(signals, 4000, 0.5, [19, 1]).observations, 2).signals, signals
+        )
+        < 0.01
+    )
+    rows = mra.simulate(signals[:1], 4000, 0.5).observations
+    rows[:80] *= 20
+    assert mra.recover(rows, 1).set_aside["junk"] == 80
+
+
+def test_two_noise_levels_hide_no_class():
+    signals = torch.randn(2, 45)
+    levels = torch.tensor([[0.4], [2.0]]).repeat(3000, 1)
+    rows = mra.simulate(signals, 6000, 0).observations + levels * torch.randn(6000, 45)
+    assert error(mra.recover(rows, "auto").signals, signals, centred=True) < 0.02
+
+
+def test_a_handful_of_rows_is_averaged_and_not_learnt_by_heart():
+    signal = torch.randn(1, 30)
+    result = mra.recover(mra.simulate(signal, 10, 0.5).observations, 1)
+    assert 0.6 < result.predicted_error / error(result.signals, signal) < 1.6
+
+
 def test_spare_classes_are_named():
     signals = torch.randn(2, 36)
     sample = mra.simulate(signals, 10_000, 1.0)

@@ -7,18 +7,36 @@ import torch
 from torch import Tensor
 from torch.fft import irfft
 
-from mra_torch.basis.base import Basis, Reading, Score, junk_threshold
+from mra_torch.basis.base import JUNK_FACTOR, Basis, Reading, Score, junk_threshold
 from mra_torch.errors import InputError
 from mra_torch.fourier import half_spectrum
+from mra_torch.metrics import rho
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
+LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of the other rows
 
 
 def as_channels(rows: Tensor) -> Tensor:
     """``(n, d)`` or ``(n, C, d)`` as real ``(n, C, d)``; imaginary parts follow the real ones."""
     rows = rows[:, None] if rows.ndim == 2 else rows
     return torch.cat([rows.real, rows.imag], 1) if rows.is_complex() else rows
+
+
+def _junk_energy(rows: Tensor) -> float:
+    """The energy above which centred ``rows`` are junk: higher if the loud ones form a class."""
+    energy = rows.square().sum((1, 2))
+    limit = float(junk_threshold(energy))
+    loud = (energy > limit) & (energy < LOUDEST_CLASS * limit)
+    if int(loud.sum()) < 5:
+        return limit
+    # Rows of one class differ from each other by no more than the noise of ordinary rows.
+    candidates = rows[loud][:16]
+    distances = torch.stack(
+        [rho(x, candidates, fractional=True, channels=True) for x in candidates]
+    )
+    alike = distances.kthvalue(2).values.square().median() < 4 * limit / JUNK_FACTOR
+    return 2 * float(energy[loud].max()) if alike else limit
 
 
 @dataclass(frozen=True)
@@ -48,10 +66,11 @@ class SampleBasis(Basis):
         means, size = rows.mean(2), (rows.amax(2) - rows.amin(2)).median(0).values
         size = torch.where(size > 0, size, size.max().clamp_min(rows.abs().max() * 1e-16))
         energy = ((rows - means[..., None]) / size[:, None]).square().sum(2)
-        usable = energy.sum(1) <= (math.inf if keep_junk else junk_threshold(energy.sum(1)))
+        usable = energy.sum(1) <= junk_threshold(energy.sum(1))
         variance = energy[usable].mean(0) / rows.shape[2]
         variance = torch.where(variance > 0, variance, 1)
-        limit = math.inf if keep_junk else float(junk_threshold((energy / variance).sum(1)))
+        scaled = (rows - means[..., None]) / (size * variance.sqrt())[:, None]
+        limit = math.inf if keep_junk else _junk_energy(scaled)
         shape, scale = tuple(sample.shape[1:]), size * variance.sqrt()
         # Rounded as the rows are, so that subtracting it and adding it back cancel.
         offset = means[usable].mean(0).to(sample.dtype.to_real()).double()

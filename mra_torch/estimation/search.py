@@ -52,6 +52,14 @@ class Search:
                 break
         return model, value
 
+    def gain(self, model: Model, null: Model, rows: Tensor) -> float:
+        """The nats per row by which ``model`` beats ``null``."""
+        values = [
+            statistics([rows], x, self.hard).log_likelihood
+            for x in (model, null.but(tail=model.tail))
+        ]
+        return float(values[0] - values[1]) / len(rows)
+
     def margin(self, model: Model) -> float:
         """Differences in log likelihood below this are within what EM leaves unfinished."""
         return 0.01 * len(self.pilot) + 0.1 * model.size * len(model)
@@ -59,6 +67,8 @@ class Search:
     def grow(self, model: Model, extra: int) -> Model:
         """Add ``extra`` classes, each between a row and the class that now explains it."""
         excess = residuals(self.pilot, model)
+        if model.tail < math.inf:  # Otherwise the worst rows would only be the noisiest.
+            excess = excess / (power(self.pilot) * model.precision).sum((1, 2))
         ranked = excess.argsort(descending=True).cpu().numpy()
         # The worst rows find a rare class; ordinary ones split a class that holds two.
         worst = self.random.permutation(ranked[: max(len(ranked) // 150, extra)])[: extra // 2]

@@ -75,7 +75,9 @@ class Starts:
         faint = fitted is not None and not _is_alignable(fitted)
         if fitted is not None and faint and explains:
             return self.completed(fitted)
-        searched, holds = self._by_search(num_classes, fitted if previous is None else previous)
+        searched, holds = self._by_search(
+            num_classes, [x for x in (fitted, previous) if x is not None]
+        )
         if allowed and unknowns <= SLOW_MOMENT_FIT and not (holds or faint):
             fitted = self._by_moments(num_classes, lambda model: False)[0]
         if fitted is None or holds:
@@ -88,7 +90,7 @@ class Starts:
 
     def again(self, model: Model) -> Model:
         """A longer search from ``model``, on more rows, for a rare class that the first has missed."""
-        return self.completed(self._by_search(model.num_classes, model, THOROUGH)[0])
+        return self.completed(self._by_search(model.num_classes, [model], THOROUGH)[0])
 
     def _by_moments(
         self, num_classes: int, will_do: Callable[[Model], bool]
@@ -115,15 +117,16 @@ class Starts:
         return Search(pilot, self.random, report, self.hard, self.options.row_noise != "equal")
 
     def _by_search(
-        self, num_classes: int, start: Model | None, effort: int = 1
+        self, num_classes: int, starts: list[Model], effort: int = 1
     ) -> tuple[Model, bool]:
         """The best model on a pilot, which grows until the model also holds on other rows."""
         band, report = self.band, self.job.listener.stage("search")
         sample = self.rows.sample[..., : band.d // 2 + 1]
         size = min(max(PILOT_VALUES // int(band.size), FEWEST_PILOT_ROWS), MOST_PILOT_ROWS)
         size *= max(num_classes, 2) * effort
-        model = None if start is None else survey.resampled(start, band)
-        holds = True
+        starts = [survey.resampled(start, band) for start in starts]
+        # Where noise levels vary, a model passes off the rows of a class that it lacks as noisy.
+        holds = any(start.tail == math.inf for start in starts)
         while True:
             pilot, others = sample[:size].contiguous(), sample[size : 2 * size]
             if len(others) < size // 2:
@@ -137,8 +140,8 @@ class Starts:
             search.patience = effort
             roomy = len(pilot) > 30 * num_classes and self.options.noise != "white"
             null = self._loosened(band, roomy)
-            candidates = [] if model is None else [self._loosened(model, roomy)]
-            if model is None or not holds:
+            candidates = [self._loosened(start, roomy) for start in starts]
+            if not holds:
                 # Smooth signals show best against white noise, others once colour is taken out.
                 spectrum = band.noise[:, 1:][band.degrees[:, 1:] > 0]
                 peaked = roomy and bool(spectrum.max() > 6 * spectrum.median())
@@ -148,20 +151,15 @@ class Starts:
             model, value = max(
                 (search.improve(x, num_classes) for x in candidates), key=lambda x: x[1]
             )
-            if len(pilot) == len(sample):
-                holds = float(model.row_snr[:num_classes].min()) > 2 * ALIGNABLE_SNR
+            gain = search.gain(model, null, pilot)
+            if len(pilot) == len(
+                sample
+            ):  # No rows are left to test on; noise yields less than this.
+                holds = gain * len(pilot) > 3 * model.size * num_classes
                 break
-            gains = [
-                float(
-                    statistics([x], model, self.hard).log_likelihood
-                    - statistics([x], null.but(tail=model.tail), self.hard).log_likelihood
-                )
-                / len(x)
-                for x in (pilot, others)
-            ]
-            if holds := gains[1] > 0.7 * gains[0] > 0:
+            if holds := search.gain(model, null, others) > 0.7 * gain > 0:
                 break
-            size *= 4
+            size, starts = 4 * size, [model]
         model = self._simplified(self._full_length(model), self.rows.sample[: len(pilot)])
         self.job.listener.finish(model)
         return model, holds

@@ -17,7 +17,7 @@ from mra_torch.estimation.survey import SIGNIFICANT
 FRACTIONAL_NATS = 8.0
 # Variance of the rows' log noise power below which weighting them would gain under 2%.
 LEAST_SPREAD = 0.04
-TEST_ROWS = 2000
+TEST_ROWS, FEWEST_ROWS = 2000, 20
 # Row means belong to the model while their variance is within this factor of the noise beside them.
 BASELINE_FACTOR = 2.0
 
@@ -36,9 +36,14 @@ def tail_of(rows: Tensor, model: Model, forced: bool = False) -> float:
     values = values.clamp_min(1e-3 * values.median() + 1e-30).log()
     expected = float(torch.special.polygamma(1, values.new_tensor(model.size / 2)))
     spread = float(values.var(correction=0)) - expected
-    if not forced and spread < LEAST_SPREAD + 10 * expected / math.sqrt(len(values)):
+    if not forced and (
+        len(rows) < FEWEST_ROWS * len(model)
+        or spread < LEAST_SPREAD + 10 * expected / math.sqrt(len(values))
+    ):
         return math.inf
-    return 2 / max(spread, 1e-3) + 1  # inverts trigamma(ν / 2)
+    # The first inverts trigamma(ν / 2). Below the second, each class would gain without bound by
+    # fitting one row exactly.
+    return max(2 / max(spread, 1e-3) + 1, 3 * len(model) * model.size / len(rows))
 
 
 def with_class_means(rows: Tensor, model: Model) -> Model:

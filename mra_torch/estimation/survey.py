@@ -11,7 +11,7 @@ from mra_torch.invariants.products import products
 from mra_torch.shifts import degrees_of_freedom
 
 SIGNIFICANT = 5.0  # standard deviations
-WRAP_TRIPLES = 128
+WRAP_TRIPLES, BLOCK_VALUES = 8192, 1 << 19
 SURVEY_ROWS = 8192
 SHORT = 64  # Rows up to this length are never cut.
 
@@ -52,18 +52,19 @@ def shifts_are_whole(sample: Tensor, null: Model, seed: int) -> bool:
     """
     d, (channels, frequencies), top = null.d, null.noise.shape, (null.d - 1) // 2
     random = np.random.default_rng(seed % 2**64)
-    pairs = random.integers(1, top + 1, (16 * WRAP_TRIPLES, 2)) if top else np.zeros((0, 2), int)
+    wanted = min(8 * d, WRAP_TRIPLES)
+    pairs = random.integers(1, top + 1, (16 * wanted, 2)) if top else np.zeros((0, 2), int)
     triples = np.column_stack([pairs, d - pairs.sum(1)])
     triples = triples[triples[:, 2] <= top]
     triples = triples + frequencies * random.integers(0, channels, triples.shape)
-    triples = random.permutation(np.unique(np.sort(triples, 1), axis=0))[:WRAP_TRIPLES]
+    triples = random.permutation(np.unique(np.sort(triples, 1), axis=0))[:wanted]
     if not len(triples):
         return False
     index = torch.as_tensor(triples, device=sample.device)
     whitening = (null.degrees.sign() * null.noise.rsqrt()).flatten().to(sample.dtype)[:, None]
     seen, start, total, variance = None, 0, 0.0, 0.0
     while start < len(sample):
-        block = sample[start : start + min(max(start // 2, 128), 4096)]
+        block = sample[start : start + min(max(start // 2, 64), BLOCK_VALUES // len(index))]
         values = products(block.flatten(1).T.contiguous() * whitening, index)
         if seen is not None:
             scores = (seen.conj() @ values).real
