@@ -59,7 +59,8 @@ def main():
         else f"{os.cpu_count()} {platform.machine()} cores"
     )
     print(
-        f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, Python {platform.python_version()}"
+        f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, Python "
+        f"{platform.python_version()}"
     )
     for name in names:
         section = (SPEED | ACCURACY)[name]

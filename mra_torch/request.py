@@ -46,7 +46,7 @@ def check_sigma(sigma: Any, channels: int, device: torch.device) -> Tensor | Non
     """One level per channel."""
     if sigma is None:
         return None
-    several = isinstance(sigma, list | tuple) or getattr(sigma, "ndim", 0)
+    several = isinstance(sigma, list | tuple) or getattr(sigma, "ndim", 0) > 0
     levels = as_tensor(sigma, "sigma").flatten().tolist() if several else [sigma]
     if len(levels) not in (1, channels):
         raise InputError(

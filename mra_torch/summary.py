@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from mra_torch.basis.base import Basis
+from mra_torch.basis.pixels import PixelBasis
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.data.team import moved
 from mra_torch.errors import FitError
 from mra_torch.estimation.model import Model, power
 from mra_torch.estimation.outcome import TOO_FEW_ERROR, WANTED_ERROR, Outcome
+from mra_torch.request import ONE_PASS
 from mra_torch.result import Result
 
 
@@ -67,22 +69,19 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
     )
 
 
-def decisions(model: Model, likelihood: bool) -> dict[str, str]:
+def decisions(model: Model, basis: Basis, method: str) -> dict[str, str]:
     """In the words of the options that would force them."""
     made = {
         "shifts": "fractional" if model.fractional else "whole",
         "noise": "coloured" if model.coloured else "white",
+        "shift_distribution": "uniform" if model.shift_prior is None else "learned",
+        "row_noise": "equal" if model.tail == math.inf else "varying",
+        "baseline": "none" if model.degrees[:, 0].any() else "per_row",
     }
-    return (
-        made
-        | {
-            "shift_distribution": "uniform" if model.shift_prior is None else "learned",
-            "row_noise": "equal" if model.tail == math.inf else "varying",
-            "baseline": "none" if model.degrees[:, 0].any() else "per_row",
-        }
-        if likelihood
-        else made
-    )
+    if isinstance(basis, PixelBasis):
+        del made["shifts"], made["baseline"]
+        made["centring"] = "never" if basis.finder is None else "always"
+    return {name: made[name] for name in ("shifts", "noise")} if method in ONE_PASS else made
 
 
 def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int, ...]) -> list[str]:
@@ -163,7 +162,7 @@ def summarise(
         undetermined=outcome.undetermined,
         snr=padded(estimate.snr),
         spare=spare,
-        decisions=decisions(model, run.method not in ("jennrich", "cp", "moments")),
+        decisions=decisions(model, basis, run.method),
         set_aside=set_aside,
         criteria=outcome.criteria,
         notes=tuple(notes),

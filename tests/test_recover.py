@@ -54,7 +54,7 @@ def test_the_default_reaches_the_bound(sigma):
 
 
 def test_assign_gives_each_rows_class_and_shift(easy):
-    signals, sample = easy
+    _signals, sample = easy
     result = mra.recover(sample.observations, 2)
     found = result.assign(sample.observations.numpy())
     assert (found.labels == sample.labels).float().mean() > 0.99
@@ -108,7 +108,7 @@ def test_noiseless_rows_come_back_exactly(sigma):
 
 
 def test_the_callback_sees_every_stage_and_any_of_them_is_a_start(easy):
-    signals, sample = easy
+    _signals, sample = easy
     events = []
     mra.recover(sample.observations, 2, callback=events.append)
     ends = [event for event in events if event.stage_finished]

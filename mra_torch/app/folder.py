@@ -87,7 +87,10 @@ def write_figure(path: Path, figure: Figure) -> None:
 
 def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
     """The content of ``summary.json``."""
-    names = "finished method stage verdict converged num_classes weights sigma predicted_error rows_needed undetermined spare count set_aside decisions criteria notes snr"
+    names = (
+        "finished method stage verdict converged num_classes weights sigma predicted_error "
+        "rows_needed undetermined spare count set_aside decisions criteria notes snr"
+    )
     content = {name: getattr(result, name) for name in names.split()}
     if result.model.shift_prior is not None:
         content["shift_distribution"] = result.shift_distribution

@@ -47,9 +47,11 @@ class Problem:
         signals, truth = result.signals[: result.model.num_classes].cpu(), self.truth.cpu()
         if self.is_images:
             found, laid = (
-                match_images(signals, truth, translations=result.basis.finder is not None),
+                match_images(
+                    signals, truth, translations=result.decisions.get("centring") == "always"
+                ),
                 truth,
-            )  # type: ignore[attr-defined]
+            )
         else:
             centred = self.centred or result.decisions.get("baseline") == "per_row"
             means = signals.mean(-1, True) * centred

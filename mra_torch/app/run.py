@@ -143,7 +143,8 @@ class Training:
             self.bars.close(finished=False)
             if (folder / "result.npz").exists():
                 print(
-                    f"The last finished stage is in {folder / 'result.npz'}; start=<that file> goes on from it."
+                    f"The last finished stage is in {folder / 'result.npz'}; start=<that "
+                    "file> goes on from it."
                 )
             raise
         self.bars.close()

@@ -26,6 +26,8 @@ def _is_monotone(values: np.ndarray) -> bool:
 
 def _kind(values: np.ndarray, others: np.ndarray) -> tuple[str, bool] | None:
     """What a column seems to be beside ordinary ones, and whether that is plain."""
+    if np.isnan(values).all() and not np.isnan(others).all():
+        return "it has no values", False
     rows = np.isfinite(values) & np.isfinite(others).all(1)
     values, others = values[rows], others[rows]
     if len(values) < 4 or not others.size:

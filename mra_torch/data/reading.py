@@ -172,7 +172,7 @@ def find_files(path: Path) -> list[Path]:
         listed = (
             list(path.iterdir())
             if path.is_dir()
-            else [Path(x) for x in glob.glob(str(path), recursive=True)]
+            else [Path(x) for x in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         )
     files = [
         x
@@ -217,7 +217,7 @@ def read(
         return Particles(path)
     exclude = [exclude] if isinstance(exclude, int | str) else exclude
     arrays = {file: open_array(file, key) for file in find_files(path)}
-    parts, notes = [], {}
+    parts, notes = [], dict[str, None]()
     for file, stored in arrays.items():
         skipped = columns_to_skip(stored, str(file), exclude) if len(stored.shape) == 2 else {}
         notes |= dict.fromkeys(

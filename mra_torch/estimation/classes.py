@@ -111,10 +111,10 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
 
     def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
         fit = solver.fit(count, None if previous is None else previous.estimate)
-        if previous is not None and previous.model.tail < math.inf:
-            # Where noise levels vary so do gains, and a louder copy is not another signal.
-            if fit.model.tail < math.inf and _separations(fit, any_gain=True).min() < SAME_SHAPE:
-                return None
+        # Where noise levels vary so do gains, and a louder copy is not another signal.
+        varying = previous is not None and max(previous.model.tail, fit.model.tail) < math.inf
+        if varying and _separations(fit, any_gain=True).min() < SAME_SHAPE:
+            return None
         return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
 
     fit, criteria = count_classes(scored, max(1, min(options.max_classes, solver.rows.count // 4)))

@@ -1,6 +1,6 @@
 """What all stages of one run share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -33,4 +33,4 @@ class Job:
     seed: int
     noise: Tensor | None = None  # (C,): the white noise's variance, if it is given
     start: Model | None = None
-    listener: Listener = Deaf()
+    listener: Listener = field(default_factory=Deaf)

@@ -71,7 +71,7 @@ class Statistics(NamedTuple):
     A row *pulls* on a class by its posterior, times its noise precision if noise levels vary.
     """
 
-    count: Tensor
+    count: Tensor  # type: ignore[assignment]  # It hides tuple.count.
     log_likelihood: Tensor
     shifts: Tensor  # (K, points): posterior mass; per row, summed to (K, 1)
     pull: Tensor  # (K,)

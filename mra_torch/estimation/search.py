@@ -87,7 +87,7 @@ class Search:
         signals, weights = grown.signals.clone(), grown.weights.clone()
         signals[count : count + extra] += share[:, None, None] * step
         weights = (weights + 1 / len(grown)) / 2
-        prior = None if model.shift_prior is None else (grown.shift_prior + 1 / model.d) / 2
+        prior = None if grown.shift_prior is None else (grown.shift_prior + 1 / model.d) / 2
         return grown.but(signals=signals, weights=weights, shift_prior=prior)
 
     def prune(self, model: Model, num_classes: int) -> Model:

@@ -148,7 +148,7 @@ class Starts:
                 nulls = [null.with_white_noise(), null] if peaked else [null]
                 found = max((search.first(x, num_classes) for x in nulls), key=lambda x: x[1])
                 candidates.append(found[0].but(coloured=roomy))
-            model, value = max(
+            model, _value = max(
                 (search.improve(x, num_classes) for x in candidates), key=lambda x: x[1]
             )
             gain = search.gain(model, null, pilot)

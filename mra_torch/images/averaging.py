@@ -1,7 +1,7 @@
 """Class averages in the full basis, from posteriors that were computed in the compressed one."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -108,7 +108,11 @@ def shrunk(sums: Sums, basis: FourierBessel, classes: int) -> tuple[Tensor, Tens
     excess = (power(averages) - variance) * present
 
     def smooth(values: Tensor, rows: int, columns: int) -> Tensor:
-        window = {"kernel_size": (rows, columns), "stride": 1, "padding": (rows // 2, columns // 2)}
+        window: dict[str, Any] = {
+            "kernel_size": (rows, columns),
+            "stride": 1,
+            "padding": (rows // 2, columns // 2),
+        }
         return avg_pool2d(values, **window) / avg_pool2d(present[None], **window).clamp_min(1e-9)
 
     shared = smooth((excess * pull).sum(0, True) / pull.sum(), 1, 3)

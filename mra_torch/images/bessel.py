@@ -42,7 +42,7 @@ class FourierBessel(torch.nn.Module):
 
     def __init__(self, size: int, radial: int | None = None, angular: int | None = None) -> None:
         super().__init__()
-        self.size, self.half, top = size, (size + 1) // 2, BAND * math.pi * size / 2
+        self.size, self.reach, top = size, (size + 1) // 2, BAND * math.pi * size / 2
         table = _bessel_table(top)
         order = torch.arange(len(table), device=CPU)[:, None]
         place = torch.arange(table.shape[1] - 1, device=CPU)
@@ -57,10 +57,12 @@ class FourierBessel(torch.nn.Module):
         zeros = z.new_zeros(self.shape).index_put_((q, m), z)
         self.register_buffer("zeros", zeros.float(), persistent=False)
 
-        r = radii(2 * self.half - 1, CPU)[self.half - 1 :, self.half - 1 :].flatten() / (size / 2)
+        r = radii(2 * self.reach - 1, CPU)[self.reach - 1 :, self.reach - 1 :].flatten() / (
+            size / 2
+        )
         pixels = (r < 1).nonzero()[:, 0]
         self.register_buffer("pixels", pixels, persistent=False)
-        y, x = pixels // self.half, pixels % self.half
+        y, x = pixels // self.reach, pixels % self.reach
         copies = ((2 - (x == 0).double()) * (2 - (y == 0).double()))[:, None]
         turns = torch.atan2(-y.double(), x.double())[:, None] * order.T
         waves, table = (turns.cos().float(), -turns.sin().float()), table.float()
@@ -91,7 +93,7 @@ class FourierBessel(torch.nn.Module):
         ]
 
     def forward(self, images: Tensor) -> Tensor:
-        centre, half = self.size // 2, self.half
+        centre, half = self.size // 2, self.reach
         lower, upper = (
             images[..., centre : centre + half, :],
             images[..., centre + 1 - half : centre + 1, :].flip(-2),
@@ -118,7 +120,7 @@ class FourierBessel(torch.nn.Module):
     def adjoint(self, coefficients: Tensor, exponent: int = 1) -> Tensor:
         """The images whose inner product with an image is ``Re⟨coefficients, forward(image)⟩``."""
         parts = torch.view_as_real(coefficients.to(torch.complex64)).flatten(1)
-        centre, half = self.size // 2, self.half
+        centre, half = self.size // 2, self.reach
         images = parts.new_zeros((len(parts), self.size, self.size))
         axis = torch.arange(half, device=parts.device)
         # A pixel on an axis is its own mirror image, and is added to twice.

@@ -84,7 +84,7 @@ class Compression:
 
     def functions(self, basis: FourierBessel) -> tuple[Tensor, Tensor]:
         """The same map straight from pixels: images ``(M, size, size)``, and the slot of each."""
-        frequencies, _, channels = self.vectors.shape
+        frequencies, _, _channels = self.vectors.shape
         used = self.vectors.any(1).T[..., None].repeat(1, 1, 2)
         used[:, 0, 1] = False
         c, f, part = used.nonzero().T

@@ -243,8 +243,4 @@ class ImageRun:
         }
         count = int(counts[0]) - aside["empty"]
         result = summarise(outcome, estimate, pixels, self.description, "averages", count, aside)
-        decisions = {name: value for name, value in result.decisions.items() if name not in FIXED}
-        return replace(
-            result,
-            decisions=decisions | {"centring": "never" if pixels.finder is None else "always"},
-        )
+        return result

@@ -138,7 +138,8 @@ class Heterogeneous:
 
     def run(self, bench: Bench) -> Findings:
         figure = canvas(13, 6)
-        left, right = figure.subfigures(1, 2, width_ratios=(3, 2))
+        halves = figure.add_gridspec(1, 2, width_ratios=(3, 2))
+        left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         grid = left.add_gridspec(max(self.classes), len(self.classes))
         mixtures, rows = {}, []
         for column, count in enumerate(self.classes):

@@ -177,11 +177,11 @@ class Particles(Source):
         )
         if self.flipped.any():
             with CPU:
-                values = {
+                values: dict[str, Any] = {
                     name: torch.tensor(x[rows], dtype=torch.float32) for name, x in self.ctf.items()
                 }
                 ctf = calculate_ctf_2d(
-                    **values, image_shape=tuple(shape), rfft=True, fftshift=False
+                    **values, image_shape=(shape[0], shape[1]), rfft=True, fftshift=False
                 )
                 factor = torch.where(
                     (ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None], -factor, factor

@@ -65,7 +65,7 @@ def _find_start(rows: list[list[str]]) -> tuple[int, int, list[str]]:
     widths = [len(cells) for cells in rows if _is_data(cells)]
     if not widths:
         raise ValueError(
-            f"it has no rows of numbers; its last line of those tried is {' '.join(rows[-1])[:60]!r}"
+            f"it has no rows of numbers, only lines such as {' '.join(rows[-1])[:60]!r}"
         )
     width = Counter(widths).most_common(1)[0][0]
     start = next(i for i, cells in enumerate(rows) if _is_data(cells) and 2 * len(cells) > width)
