@@ -57,7 +57,10 @@ def test_the_compiled_kernel_agrees():
 
 
 def test_compile_falls_back_without_a_compiler(python, tmp_path):
-    code = "import mra_torch as m, torch; print(float(m.Moments(6, compile=True).update(torch.ones(9, 6)).mean()))"
+    code = (
+        "import mra_torch as m, torch; print(float(m.Moments(6, "
+        "compile=True).update(torch.ones(9, 6)).mean()))"
+    )
     done = python(
         "-c", code, env={"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     )

@@ -4,10 +4,12 @@ import math
 import textwrap
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 
 from mra_torch.app.figures import pixels, signals_figure
@@ -17,24 +19,20 @@ from mra_torch.result import Result
 
 # Between the ends of stages, pictures may take this many seconds plus this share of the run.
 FREE_SECONDS, FREE_SHARE = 0.4, 0.1
+MAIN_SETTINGS = ("data.d", "data.n", "data.sigma", "method", "num_classes", "seed", "sigma")
 
 
-def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """Hyperparameters by dotted name. TensorBoard needs each to have one type in all runs."""
-    if isinstance(settings, dict):
-        return {
-            k: v
-            for name, value in settings.items()
-            for k, v in flatten(value, f"{prefix}{name}.").items()
-        }
-    name, number = (
-        prefix.rstrip("."),
-        isinstance(settings, int | float) and not isinstance(settings, bool),
-    )
-    optional = name in ("num_classes", "sigma") or name.endswith(
-        ("num_classes", "channels", "spread", "max_passes", "pixel_size")
-    )
-    return {name: float(settings) if number and not optional else str(settings)}
+def hyperparameters(settings: DictConfig, overrides: Iterable[str]) -> dict[str, Any]:
+    """The main settings and the overridden ones, which are the same for all runs of a sweep."""
+    names = {*MAIN_SETTINGS, *(override.lstrip("+~").partition("=")[0] for override in overrides)}
+    values = {name: OmegaConf.select(settings, name) for name in sorted(names)}
+    # TensorBoard needs one type in each column, so only these are numbers.
+    numeric = ("data.d", "data.n", "data.sigma", "data.snr", "seed")
+    return {
+        name: float(value) if name in numeric and value is not None else str(value)
+        for name, value in values.items()
+        if not isinstance(value, DictConfig) and not (value is None and name in numeric)
+    }
 
 
 def _unless_disk_error(failure: Any) -> None:
@@ -65,7 +63,7 @@ class Board:
         )
 
     def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
-        self.writer.add_hparams(flatten(settings), metrics, run_name=".")
+        self.writer.add_hparams(settings, metrics, run_name=".")
 
     def _estimate(self, result: Result, comparison: Comparison | None) -> None:
         values = {f"weights/class_{k}": weight for k, weight in enumerate(result.weights.tolist())}

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from mra_torch.app import folder as files
 from mra_torch.app import ranks
 from mra_torch.app.assignments import write_assignments
-from mra_torch.app.board import Board
+from mra_torch.app.board import Board, hyperparameters
 from mra_torch.app.console import Bars, summary_text, table, where_to_look
 from mra_torch.app.figures import diagnostics_figure, signals_figure
 from mra_torch.app.problem import Problem, load_problem
@@ -58,7 +59,7 @@ def _lead(
         return _label_only(load(config.assign), problem, folder, device)
     with closing(Board(folder)) as board:
         metrics = Training(config, problem, folder, device, board).run(group)
-        board.hyperparameters(OmegaConf.to_container(composed, resolve=True), metrics)  # type: ignore[arg-type]
+        board.hyperparameters(hyperparameters(composed, HydraConfig.get().overrides.task), metrics)
 
 
 def solve(

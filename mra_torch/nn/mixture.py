@@ -63,7 +63,8 @@ class Mixture(RowLayer):
             or signals[0].numel() != len(model.noise) * model.d
         ):
             raise InputError(
-                f"Mixture expected a result for real rows, got {signals.dtype} signals of shape {tuple(signals.shape)}."
+                f"Mixture expected a result for real rows, got {signals.dtype} signals of "
+                f"shape {tuple(signals.shape)}."
             )
         oversample = min(math.ceil((model.points or 1) / model.d), 1024)
         with torch.random.fork_rng([]):

@@ -88,7 +88,8 @@ class Recover(RowLayer):
         rows = self.rows(observations, "n")
         if rows.shape[-3] < self.num_classes or not rows.numel() or not rows.isfinite().all():
             raise InputError(
-                f"Recover expected sets of at least {self.num_classes} finite rows, got shape {tuple(observations.shape)}."
+                f"Recover expected sets of at least {self.num_classes} finite rows, got shape "
+                f"{tuple(observations.shape)}."
             )
         found = [self._solve(one.double()) for one in rows.reshape(-1, *rows.shape[-3:])]
         signals, weights = (torch.stack(x).to(rows.dtype) for x in zip(*found, strict=True))

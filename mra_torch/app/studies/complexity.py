@@ -40,7 +40,10 @@ def _report(
 ) -> str:
     rows = [[sigma**-2, *values] for sigma, *values in zip(sigmas, *errors.values(), strict=True)]
     slopes = [[name, f"{x['high_snr']:.2f}", f"{x['low_snr']:.2f}"] for name, x in fitted.items()]
-    return f"Relative error\n{table(['SNR', *errors], rows)}\n\nFitted p in n ∝ 1/SNR^p\n{table(['', 'high SNR', 'low SNR'], slopes)}"
+    return (
+        f"Relative error\n{table(['SNR', *errors], rows)}\n\nFitted p in n ∝ 1/SNR^p\n"
+        f"{table(['', 'high SNR', 'low SNR'], slopes)}"
+    )
 
 
 @dataclass
@@ -115,7 +118,10 @@ class SampleComplexity:
             title=f"One class, d = {self.d}, n = {self.n:,.0f}",
         )
         axes.legend(frameon=False, fontsize=9)
-        text = f"{_report(sigmas, errors, fitted)}\n\nSynchronization is over 3 times the bound from SNR {breakdown:.3g} down."
+        text = (
+            f"{_report(sigmas, errors, fitted)}\n\nSynchronization is over 3 times the bound from "
+            f"SNR {breakdown:.3g} down."
+        )
         return Findings(
             figure,
             {
@@ -206,7 +212,10 @@ class Heterogeneous:
             title=f"n ∝ 1/SNRᵖ: K = 2, d = {self.d}, n = {self.n:,.0f}",
         )
         axes.legend(frameon=False)
-        text = f"{table(['K', 'error', 'weights', 'true weights'], rows)}\n\n{_report(sigmas, errors, fitted)}"
+        text = (
+            f"{table(['K', 'error', 'weights', 'true weights'], rows)}\n\n"
+            f"{_report(sigmas, errors, fitted)}"
+        )
         return Findings(
             figure, {"mixtures": mixtures, "snr": snr, "errors": errors, "exponents": fitted}, text
         )

@@ -66,7 +66,10 @@ class LowerBound:
         for axes in (left, right):
             axes.legend(frameon=False)
         rows_of = [list(row) for row in zip(sigmas, divergences, predicted, strict=True)]
-        text = f"{table(['σ', 'divergence', 'third moment'], rows_of)}\n\nFitted slope at high noise: {fitted:.2f}"
+        text = (
+            f"{table(['σ', 'divergence', 'third moment'], rows_of)}\n\nFitted slope at high "
+            f"noise: {fitted:.2f}"
+        )
         numbers = {
             "sigmas": sigmas,
             "divergence": divergences,

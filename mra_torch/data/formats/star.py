@@ -95,7 +95,8 @@ class Particles(Source):
         stack = open_array(found)
         if len(stack.shape) != 3 or not 0 <= numbers.min() <= numbers.max() < stack.shape[0]:
             raise ValueError(
-                f"it refers to images {numbers.min() + 1} to {numbers.max() + 1} of {found}, which has shape {stack.shape}"
+                f"it refers to images {numbers.min() + 1} to {numbers.max() + 1} of {found}, "
+                f"which has shape {stack.shape}"
             )
         return stack
 
@@ -119,7 +120,8 @@ class Particles(Source):
             return None if self.stacks[0].pixel_size == 1 else self.stacks[0].pixel_size
         if not 0 < sizes.max() < 1.01 * sizes.min():
             raise ValueError(
-                f"the pixel sizes in it run from {sizes.min():g} to {sizes.max():g} Å. Rescale the particles to one"
+                f"the pixel sizes in it run from {sizes.min():g} to {sizes.max():g} Å. "
+                "Rescale the particles to one"
             )
         return float(sizes[0])
 

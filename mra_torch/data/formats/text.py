@@ -113,7 +113,8 @@ def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
     )
     if len(bad := text[values.isna()]):
         raise ValueError(
-            f"line {lines[bad.index[0]]}, column {column.name + 1} holds {bad.iloc[0][:40]!r}, which is not a plain number"
+            f"line {lines[bad.index[0]]}, column {column.name + 1} holds "
+            f"{bad.iloc[0][:40]!r}, which is not a plain number"
         )
     return values.reindex(column.index).to_numpy(float)
 
@@ -144,7 +145,8 @@ def table(path: Path) -> dict[str, Stored]:
         for i in suspects:
             if (count := len(split(lines[i]))) != width:
                 raise ValueError(
-                    f"it is ragged or truncated: line {numbers[i]} has {count} values, and others have {width}"
+                    f"it is ragged or truncated: line {numbers[i]} has {count} values, and "
+                    f"others have {width}"
                 )
 
     check_widths([0])
