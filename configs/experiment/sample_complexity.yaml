@@ -3,7 +3,7 @@
 study:
   name: sample_complexity
   d: 9
-  n: 400000
-  sigmas: [0.1, 0.2, 0.35, 0.6, 0.9, 1.3, 1.9, 2.7, 3.5, 4.5, 5.6]
+  n: 1000000
+  sigmas: [0.1, 0.2, 0.4, 0.8, 1.3, 2.0, 3.0, 4.2, 6.0, 8.5]
   trials: 10
-  slow_trials: 2 # for em and synchronize
+  slow_trials: 1 # for synchronize, and for em, which is stopped after 400 passes

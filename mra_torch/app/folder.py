@@ -57,7 +57,6 @@ def claimed(folder: Path, settings: str, overwrite: bool) -> Iterator[None]:
             with suppress(OSError):
                 for path in (folder / CONFIG, *set(folder.glob(EVENTS)) - before):
                     path.unlink()
-                folder.rmdir()
         raise
     for path in before if overwrite else ():  # TensorBoard would draw both runs as one.
         path.unlink()

@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +64,15 @@ def job(composed: DictConfig) -> None:
     from mra_torch.app.run import run  # --help and a mistyped key need none of this
 
     settings = HydraConfig.get()
+    folder = Path(settings.runtime.output_dir)
+    sweep = Path(settings.sweep.dir) if settings.mode == RunMode.MULTIRUN else None
     try:
-        run(
-            composed,
-            Path(settings.runtime.output_dir),
-            sweep=Path(settings.sweep.dir) if settings.mode == RunMode.MULTIRUN else None,
-        )
+        run(composed, folder, sweep)
     except MRAError as error:
-        if settings.mode != RunMode.MULTIRUN:
+        if not any(override.startswith("hydra.run.dir") for override in settings.overrides.hydra):
+            with suppress(OSError):  # Hydra has made it, and a refused run leaves it empty.
+                folder.rmdir()
+        if sweep is None:
             raise
         print(f"Error: {error}", file=sys.stderr)  # Hydra goes on, and reports only one at the end.
         raise MRAError(f"Job {settings.job.num} of the sweep failed, as told above.") from None

@@ -2,7 +2,7 @@
 
 import math
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,20 +31,15 @@ SIMULATED_ASSIGNMENTS = 1_000_000
 
 
 def run(composed: DictConfig, folder: Path, sweep: Path | None = None) -> None:
-    try:
-        config = parse(composed)
-        device = ranks.local_device(config.device)
-        with ranks.process_group(device) as group:
-            if ranks.rank() == 0:
-                with files.claimed(folder, OmegaConf.to_yaml(composed), config.overwrite):
-                    _lead(config, composed, folder, device, group)
-                print(where_to_look(folder, sweep, board=config.assign is None))
-            elif config.study is None and config.assign is None:
-                solve(config, load_problem(config, device), device, group, None)
-    finally:
-        with suppress(OSError):  # Hydra has made the folder even if the settings are refused.
-            if ranks.rank() == 0 and folder != Path.cwd():
-                folder.rmdir()
+    config = parse(composed)
+    device = ranks.local_device(config.device)
+    with ranks.process_group(device) as group:
+        if ranks.rank() == 0:
+            with files.claimed(folder, OmegaConf.to_yaml(composed), config.overwrite):
+                _lead(config, composed, folder, device, group)
+            print(where_to_look(folder, sweep, board=config.assign is None))
+        elif config.study is None and config.assign is None:
+            solve(config, load_problem(config, device), device, group, None)
 
 
 def _lead(

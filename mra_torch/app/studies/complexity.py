@@ -19,7 +19,7 @@ from mra_torch.shifts import shift
 
 FITTED_POINTS = 3
 SATURATED = 0.3  # An error cannot pass √2, so above this it stops following a power law.
-EM_PASSES = 400
+EM_PASSES = 400  # Too few for it to converge at the lowest SNRs.
 # The prior and the choice of model would bend the curves, which are about the textbook's limit.
 PLAIN = {"prior": "none", "shifts": "whole", "spare_classes": "keep"}
 
@@ -55,7 +55,7 @@ class SampleComplexity:
     slow_trials: int
 
     def run(self, bench: Bench) -> Findings:
-        signal, sigmas = bench.flat_signals(1, self.d), sorted(self.sigmas)
+        signal, sigmas = bench.generic_signals(1, self.d), sorted(self.sigmas)
         errors: dict[str, list[float]] = {
             name: [] for name in (*METHODS, "known_shifts", "cramer_rao")
         }
@@ -88,7 +88,7 @@ class SampleComplexity:
         fitted = {
             name: exponents(sigmas, values)
             for name, values in errors.items()
-            if name != "synchronize"
+            if name not in ("em", "synchronize")
         }
         lost = [
             x
@@ -150,7 +150,7 @@ class Heterogeneous:
         mixtures, rows = {}, []
         for column, count in enumerate(self.classes):
             signals, weights = (
-                bench.flat_signals(count, 2 * self.d),
+                bench.generic_signals(count, 2 * self.d),
                 [count + 1 - k for k in range(count)],
             )
             result, error = bench.solve(
@@ -171,7 +171,7 @@ class Heterogeneous:
             f"Recovered over the truth: d = {2 * self.d}, n = {self.n / 10:,.0f}, σ = 1.5"
         )
 
-        signals, sigmas = bench.flat_signals(2, self.d), sorted(self.sigmas)
+        signals, sigmas = bench.generic_signals(2, self.d), sorted(self.sigmas)
         errors: dict[str, list[float]] = {"jennrich": [], "likelihood": []}
         for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
             for method, values in errors.items():

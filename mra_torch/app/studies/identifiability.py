@@ -32,7 +32,7 @@ class LowerBound:
     phase: float
 
     def run(self, bench: Bench) -> Findings:
-        theta, sigmas = bench.flat_signals(1, self.d).double() / self.d**0.5, sorted(self.sigmas)
+        theta, sigmas = bench.generic_signals(1, self.d).double() / self.d**0.5, sorted(self.sigmas)
         spectrum = rfft(theta)
         spectrum[:, 1] *= cmath.exp(1j * self.phase)
         tau = irfft(spectrum, n=self.d)
@@ -89,7 +89,7 @@ class NonGeneric:
     trials: int
 
     def run(self, bench: Bench) -> Findings:
-        spectrum = rfft(bench.flat_signals(1, 14))
+        spectrum = rfft(bench.generic_signals(1, 14))
         spectrum[:, 1] = 0
         full, low = irfft(spectrum, n=14), irfft(spectrum[:, :5], n=14)
         cases: dict[str, tuple[Tensor, dict[str, object]]] = {

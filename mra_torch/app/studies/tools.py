@@ -39,11 +39,16 @@ class Bench:
         """Seeds that no other value of ``seed`` shares."""
         return range(1000 * self.seed, 1000 * self.seed + check_count("trials", count, 1, 1000))
 
-    def flat_signals(self, count: int, d: int) -> Tensor:
-        """Zero-mean signals with unit power at every other frequency: generic, in the paper's sense."""
+    def generic_signals(self, count: int, d: int) -> Tensor:
+        """Zero-mean signals with no other weak frequency: generic, in the paper's sense.
+
+        One signal has a flat spectrum. Several differ in theirs, as order 5 needs.
+        """
         random = generator(self.seed, 10)
         draws = torch.randn(count, check_count("d", d, 3), generator=random, device=random.device)
         spectrum = torch.fft.rfft(draws).sgn()
+        sizes = torch.rand(spectrum.shape, generator=random, device=random.device) + 0.5
+        spectrum *= sizes if count > 1 else 1
         spectrum[:, 0] = 0
         signals = torch.fft.irfft(spectrum, n=d)
         return (signals / signals.square().mean().sqrt()).to(self.device)

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.assignment import Assignment
 from mra_torch.basis.pixels import translation
 from mra_torch.data.formats.stored import Stored
 from mra_torch.data.reading import check_file, open_array, reading
 from mra_torch.data.source import Source, as_tensor, share
 from mra_torch.devices import CPU
 from mra_torch.errors import InputError
+
+if TYPE_CHECKING:
+    from mra_torch.assignment import Assignment
 
 try:
     import starfile
@@ -193,7 +195,7 @@ class Particles(Source):
     def origins(self, start: int, stop: int) -> list[str]:
         return self.table["rlnImageName"].iloc[start:stop].astype(str).tolist()
 
-    def write(self, found: Assignment, path: Path) -> None:
+    def write(self, found: "Assignment", path: Path) -> None:
         """The same file with each particle's class (from 1; 0 if set aside), angle and origin."""
         assert found.offsets is not None
         particles = self.blocks[self.block].copy()
