@@ -16,6 +16,10 @@ def known_shift_average(sample, classes):
     """The weighted average of each class, with its labels, shifts and noise levels known."""
     shifts = sample.shifts.reshape(-1, *[1] * (sample.observations.ndim - 2))
     aligned = mra.shift(sample.observations.double(), -shifts)
+    if shifts.is_floating_point() and (d := aligned.shape[-1]) % 2 == 0:
+        # There and back, frequency d/2 is multiplied by cos²(πl), which averages a half.
+        wave = 1 - 2 * (torch.arange(d, device=aligned.device) % 2)
+        aligned = aligned + (aligned * wave).mean(-1, True) * wave
     weights = sample.noise_levels.double() ** -2
     members = [sample.labels == k for k in range(classes)]
     return torch.stack(
