@@ -9,7 +9,7 @@ import torch
 from helpers import known_angle_error
 
 import mra_torch as mra
-from mra_torch.basis.pixels import resample
+from mra_torch.basis.pixels import resample, translate
 from mra_torch.images.bessel import FourierBessel
 from mra_torch.images.particles import project, rotate
 
@@ -59,8 +59,10 @@ def test_class_averages_beat_known_angles(size, options):
 def test_off_centre_particles_in_coloured_noise_and_odd_units():
     views = mra.particle_views(3, 40)
     sample = mra.simulate_images(1e-4 * views, 1200, 0.3, max_offset=2.5, noise_correlation=0.3)
-    _, assigned = check(1e-4 * views, sample, 1.2)
-    assert (assigned.offsets - sample.offsets).std() < 0.7
+    result, assigned = check(1e-4 * views, sample, 1.2)
+    # Each class has a centre of its own, so offsets are checked by rebuilding the images.
+    rebuilt = translate(rotate(result.signals[assigned.labels], assigned.shifts), assigned.offsets)
+    assert (sample.images - rebuilt).std() < 1.005 * 1e-4 * 0.3**-0.5
 
 
 def test_backgrounds_bad_images_and_the_hosts_defaults_change_little():
