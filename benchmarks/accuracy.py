@@ -1,15 +1,12 @@
 """Errors against the truth, over several seeds. Unless it says so, only K is given."""
 
-import os
-from pathlib import Path
 from statistics import mean, median
 
-import mrcfile
 import numpy as np
 import torch
 
 import mra_torch as mra
-from benchmarks.speed import problem
+from benchmarks.speed import problem, ribosome_map
 from benchmarks.tools import timed
 from mra_torch.basis.pixels import resample
 from mra_torch.images.particles import project
@@ -200,10 +197,7 @@ def coverage(device):
 
 def ribosome(device):
     """Ten views of $MRA_DATA/ribosome_70s.mrc, n=10⁴: the worst of five seeds, against known angles."""
-    volume, spread = (
-        mrcfile.read(Path(os.environ["MRA_DATA"]) / "ribosome_70s.mrc"),
-        np.geomspace(1, 10, 10),
-    )
+    volume, spread = ribosome_map(), np.geomspace(1, 10, 10)
     cases = {
         "65, equal weights": (65, 1 / 50, {}),
         "64, equal weights": (64, 1 / 50, {}),

@@ -1,18 +1,26 @@
 """The library's jobs beside their baselines."""
 
+import os
 from functools import partial
+from pathlib import Path
 
+import mrcfile
 import torch
 
 import mra_torch as mra
 from benchmarks import baselines
 from benchmarks.tools import timed
+from mra_torch.images.particles import project
 from mra_torch.request import METHODS
 
 
 def problem(d, classes, n, sigma, seed, device, **flaws):
     signals = mra.make_signals("gaussian", classes, d, seed=seed).to(device)
     return signals, mra.simulate(signals, n, sigma, seed=seed, **flaws).observations
+
+
+def ribosome_map():
+    return mrcfile.read(Path(os.environ["MRA_DATA"]) / "ribosome_70s.mrc")
 
 
 def moments(device):
@@ -100,9 +108,14 @@ def methods(device):
 
 
 def images(device):
-    """`recover_images` on the built-in particle, against pixel-space EM over 72 rotations given σ."""
-    for size, classes, n, snr in ((65, 10, 10_000, 0.02), (41, 4, 2000, 0.05)):
-        views = mra.particle_views(classes, size).to(device)
+    """`recover_images` against pixel-space EM over 72 rotations given σ."""
+    cases = [("built-in", mra.particle_views(4, 41), 2000, 0.05)]
+    if "MRA_DATA" in os.environ:
+        cases.append(("ribosome", project(ribosome_map(), 10), 10_000, 0.02))
+    else:
+        cases.append(("built-in", mra.particle_views(10, 65), 10_000, 0.02))
+    for name, views, n, snr in cases:
+        views, classes, size = views.to(device), len(views), views.shape[-1]
         stack = mra.simulate_images(views, n, snr).images
         slow, theirs = timed(partial(baselines.pixel_em, stack, classes, snr**-0.5))
         fast, ours = timed(partial(mra.recover_images, stack, classes))
@@ -111,6 +124,7 @@ def images(device):
             "our error": mra.match_images(ours.signals, views).error,
         }
         yield {
+            "particle": name,
             "size": size,
             "K": classes,
             "n": n,
