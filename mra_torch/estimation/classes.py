@@ -75,11 +75,15 @@ def _suspect(fit: Fit) -> tuple[int, int] | None:
     return (second, first) if lighter else (first, second)
 
 
+def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
+    """Search again if a class seems idle, since it may be so only because a rare one was missed."""
+    if _suspect(fit) is None or float(fit.model.row_snr.median()) < ALIGNABLE_SNR:
+        return fit
+    return max(fit, solver.climb(solver.starts.again(fit.estimate)), key=solver.log_likelihood)
+
+
 def without_spares(solver: Solver, fit: Fit) -> Fit:
     """Drop classes that only fit the noise, provided that the rest are then well determined."""
-    if _suspect(fit) is not None and float(fit.model.row_snr.median()) > ALIGNABLE_SNR:
-        # A class may be idle only because the search has missed a rare one.
-        fit = max(fit, solver.climb(solver.starts.again(fit.estimate)), key=solver.log_likelihood)
     best = fit
     while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
         model, (spare, heir) = fit.estimate, pair
@@ -105,8 +109,9 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
     options = solver.job.options
     if num_classes is not None:
         fit = solver.fit(num_classes, rough)
-        if solver.method == "likelihood" and options.spare_classes == "auto":
-            fit = without_spares(solver, fit)
+        if solver.method == "likelihood":
+            fit = with_rare_classes(solver, fit)
+            fit = without_spares(solver, fit) if options.spare_classes == "auto" else fit
         return solver.conclude(fit)
 
     def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:

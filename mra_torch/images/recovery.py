@@ -32,8 +32,9 @@ SMALLEST_BOX = 12
 FEWEST_PER_CLASS = 5
 # Classes are learnt on a random sample; the averages use every image.
 SAMPLE_IMAGES, SAMPLE_PER_CLASS, CALIBRATION_IMAGES = 20_000, 500, 256
-# The basis fixes these, and a power law in the angular frequency would mean nothing.
-FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none"}
+# The basis fixes the first two, and a power law in the angular frequency would mean nothing. Views
+# form a continuum, so two classes that are nearly the same are both real.
+FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none", "spare_classes": "keep"}
 
 
 def recover_images(
