@@ -57,7 +57,8 @@ def pixel_em(images, classes, sigma, angles=72, seed=0):
         for x in (matrices, matrices * torch.tensor([[1, -1, 1], [-1, 1, 1]]).to(matrices))
     )
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
-    views = torch.stack([images[part].mean(0) for part in order.chunk(classes)])
+    # Means of more images would all be alike, and EM would stall there at once.
+    views = torch.stack([images[part[:30]].mean(0) for part in order.chunk(classes)])
     weights, last = images.new_full((classes,), 1 / classes), -float("inf")
     while True:
         templates = grid_sample(
@@ -68,7 +69,7 @@ def pixel_em(images, classes, sigma, angles=72, seed=0):
         ) - templates.square().sum(2) / 2
         logits = (logits / sigma**2 + weights.log()).flatten(1)
         value, posterior = float(logits.logsumexp(1).double().mean()), logits.softmax(1)
-        if value - last < 1e-4:
+        if abs(value - last) < 1e-4:
             return views
         posterior = posterior.masked_fill_(
             posterior < 1e-20, 0
