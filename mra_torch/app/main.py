@@ -73,7 +73,7 @@ def job(composed: DictConfig) -> None:
             with suppress(OSError):  # Hydra has made it, and a refused run leaves it empty.
                 folder.rmdir()
         if sweep is None:
-            raise
+            sys.exit(f"Error: {error}")
         print(f"Error: {error}", file=sys.stderr)  # Hydra goes on, and reports only one at the end.
         raise MRAError(f"Job {settings.job.num} of the sweep failed, as told above.") from None
 

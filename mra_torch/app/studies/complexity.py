@@ -18,7 +18,7 @@ from mra_torch.request import METHODS
 from mra_torch.shifts import shift
 
 FITTED_POINTS = 3
-SATURATED = 0.3  # An error cannot pass √2, so above this it stops following a power law.
+SATURATED = 0.25  # An error cannot pass √2, so above this it stops following a power law.
 EM_PASSES = 400  # Too few for it to converge at the lowest SNRs.
 # The prior and the choice of model would bend the curves, which are about the textbook's limit.
 PLAIN = {"prior": "none", "shifts": "whole", "spare_classes": "keep"}
@@ -205,7 +205,13 @@ class Heterogeneous:
             if last := [(x, y) for x, y in zip(snr, values, strict=True) if y < SATURATED][
                 -FITTED_POINTS:
             ]:
-                guide(axes, [x for x, _ in last], last[0][1] / 2, -order / 2, f"p = {order}")
+                guide(
+                    axes,
+                    [x for x, _ in last],
+                    last[0][1] * (3 if order == 5 else 0.5),
+                    -order / 2,
+                    f"p = {order}",
+                )
         axes.set(
             xlabel="SNR",
             ylabel="relative error",
