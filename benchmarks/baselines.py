@@ -57,7 +57,6 @@ def pixel_em(images, classes, sigma, angles=72, seed=0):
         for x in (matrices, matrices * torch.tensor([[1, -1, 1], [-1, 1, 1]]).to(matrices))
     )
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
-    # Means of more images would all be alike, and EM would stall there at once.
     views = torch.stack([images[part[:30]].mean(0) for part in order.chunk(classes)])
     weights, last = images.new_full((classes,), 1 / classes), -float("inf")
     while True:

@@ -116,8 +116,9 @@ def images(device):
         cases.append(("built-in", mra.particle_views(10, 65), 10_000, 0.02))
     for name, views, n, snr in cases:
         views, classes, size = views.to(device), len(views), views.shape[-1]
+        sigma = float(views.square().mean() / snr) ** 0.5
         stack = mra.simulate_images(views, n, snr).images
-        slow, theirs = timed(partial(baselines.pixel_em, stack, classes, snr**-0.5))
+        slow, theirs = timed(partial(baselines.pixel_em, stack, classes, sigma))
         fast, ours = timed(partial(mra.recover_images, stack, classes))
         errors = {
             "EM's error": mra.match_images(theirs, views).error,
