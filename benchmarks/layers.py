@@ -20,7 +20,7 @@ def peer(d):
     """PyPI's `bispectrum`, which needs Python 3.12."""
     try:
         from bispectrum import CnonCn
-    except ImportError:
+    except (ImportError, OSError):
         return None
     return CnonCn(d, selective=False)
 
