@@ -62,4 +62,10 @@ def spectrum(rows: Tensor) -> Tensor:
 
 def invariants(rows: Tensor, index: Tensor) -> Planes:
     """The products that ``index`` names, of rows ``(..., C, d)``; shape ``(entries, ...)``."""
-    return products(unfold(spectrum(rows), rows.shape[-1]), index)
+    planes = unfold(spectrum(rows), rows.shape[-1])
+    if not torch.compiler.is_compiling():
+        return products(planes, index)
+    # Inductor's CPU kernel for the gradient of these gathers writes out of bounds. It leaves
+    # complex operations to PyTorch's own kernels.
+    values = products(planes.complex(), index)
+    return Planes(values.real, values.imag)
