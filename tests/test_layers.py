@@ -179,3 +179,14 @@ def train_on_rank(rank, rendezvous):
 
 def test_two_ranks_average_their_gradients(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (tmp_path / "rendezvous",), nprocs=2)
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor")
+@pytest.mark.parametrize("name", ["Bispectrum", "MomentTensor", "Mixture", "SteerableExpansion"])
+def test_inductor_gets_the_gradient_right(name):
+    case = next(case for case in CASES if case.name == name)
+    layer, x = case.build(None), case.input(20).requires_grad_()
+    torch._dynamo.reset()
+    outputs = [real(f(x)) for f in (torch.compile(layer, fullgraph=True), layer)]
+    weights = torch.randn(outputs[0].shape)
+    assert close(*(torch.autograd.grad((y * weights).sum(), x)[0] for y in outputs), 1e-3)
