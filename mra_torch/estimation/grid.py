@@ -9,6 +9,7 @@ from torch.fft import irfft, rfft
 
 from mra_torch.estimation.model import Model, power
 from mra_torch.fourier import MAX_DENSE_FREQUENCIES, is_fast, transform, waves
+from mra_torch.shifts import degrees_of_freedom
 
 # A sum over this spacing, in deviations of a row's shift, is the integral to 3 parts in 10⁴.
 SPACING = 1.5
@@ -35,7 +36,7 @@ def with_fine_grid(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> Model
 
 
 def regridded(model: Model, per_turn: float = MAX_POINTS_PER_TURN) -> Model:
-    """The model itself, unless its shifts are fractional and its grid no longer suits it."""
+    """The model itself, unless its shifts are fractional and its grid is too coarse or too fine."""
     if model.points is None:
         return model
     fine = with_fine_grid(model, per_turn)
@@ -51,9 +52,8 @@ class Grid:
         self.d, self.points, self.frequencies = d, points, d // 2 + 1
         self.shifts = torch.arange(points, device=device, dtype=torch.float64) * d / points
         self.bins = (self.shifts + 0.5).long() % d  # the nearest sample
-        frequency = torch.arange(self.frequencies, device=device, dtype=torch.float64)
         # How often `evaluate` counts each frequency.
-        self.counted = 2 - (2 * frequency % points == 0).double()
+        self.counted = degrees_of_freedom(points, device)[: self.frequencies]
         # exp(2πi l): twice the phase that a shift gives frequency d/2. It is 1 on whole shifts.
         self.echo = torch.polar(torch.ones_like(self.shifts), 2 * math.pi * self.shifts)
         self.dense: tuple[Tensor, Tensor] | None = None

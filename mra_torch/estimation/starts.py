@@ -152,9 +152,8 @@ class Starts:
                 (search.improve(x, num_classes) for x in candidates), key=lambda x: x[1]
             )
             gain = search.gain(model, null, pilot)
-            if len(pilot) == len(
-                sample
-            ):  # No rows are left to test on; noise yields less than this.
+            if len(pilot) == len(sample):
+                # No rows are left to test on; noise yields less than this.
                 holds = gain * len(pilot) > 3 * model.size * num_classes
                 break
             if holds := search.gain(model, null, others) > 0.7 * gain > 0:
@@ -190,13 +189,11 @@ class Starts:
         return structure.with_class_means(pilot, model)
 
     def _with_shift_prior(self, model: Model) -> Model:
-        if not self.uneven or model.shift_prior is not None:
-            return model if self.uneven else model.but(shift_prior=None)
-        return model.but(
-            shift_prior=torch.full(
-                (len(model), model.d), 1 / model.d, dtype=torch.float64, device=model.device
-            )
-        )
+        if not self.uneven:
+            return model.but(shift_prior=None)
+        if model.shift_prior is not None:
+            return model
+        return model.but(shift_prior=model.noise.new_full((len(model), model.d), 1 / model.d))
 
     def completed(self, model: Model, means: bool = True) -> Model:
         """``model`` made to obey the options, with the rows' means in it if they are plausible."""
