@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import accuracy, files, layers, speed
 from benchmarks.tools import markdown
-from mra_torch.devices import resolve_device
+from mra_torch.core.devices import resolve_device
 
 SPEED = {
     "moments": speed.moments,

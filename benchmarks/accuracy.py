@@ -8,8 +8,8 @@ import torch
 import mra_torch as mra
 from benchmarks.speed import problem, ribosome_map
 from benchmarks.tools import timed
-from mra_torch.basis.pixels import resample
-from mra_torch.images.particles import project
+from mra_torch.images.geometry import resample
+from mra_torch.simulation.images import project
 from tests.helpers import error, known_angle_error, known_shift_average
 
 

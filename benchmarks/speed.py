@@ -10,8 +10,8 @@ import torch
 import mra_torch as mra
 from benchmarks import baselines
 from benchmarks.tools import timed
-from mra_torch.images.particles import project
-from mra_torch.request import METHODS
+from mra_torch.api.checks import METHODS
+from mra_torch.simulation.images import project
 
 
 def problem(d, classes, n, sigma, seed, device, **flaws):

@@ -4,22 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mra_torch import nn
-from mra_torch.assignment import Assignment
-from mra_torch.bound import cramer_rao
+from mra_torch.api.images import recover_images
+from mra_torch.api.rows import recover
+from mra_torch.assumptions.options import Options
+from mra_torch.core.errors import FitError, InputError, MRAError, OutputError
+from mra_torch.core.shifts import shift
 from mra_torch.data.reading import read
-from mra_torch.errors import FitError, InputError, MRAError, OutputError
-from mra_torch.estimation.options import Options
-from mra_torch.images.particles import particle_views, simulate_images
-from mra_torch.images.recovery import recover_images
-from mra_torch.images.scoring import match_images
 from mra_torch.invariants.moments import Moments
-from mra_torch.metrics import match, rho
-from mra_torch.pipeline import recover
-from mra_torch.progress import Progress
-from mra_torch.result import Result
-from mra_torch.shifts import shift
-from mra_torch.simulation import Simulation, make_signals, simulate
-from mra_torch.storage import load
+from mra_torch.metrics.images import match_images
+from mra_torch.metrics.signals import match, rho
+from mra_torch.results.assignment import Assignment
+from mra_torch.results.progress import Progress
+from mra_torch.results.result import Result, load
+from mra_torch.simulation.images import particle_views, simulate_images
+from mra_torch.simulation.rows import Simulation, make_signals, simulate
+from mra_torch.uncertainty.bound import cramer_rao
 
 if TYPE_CHECKING:
     from mra_torch import decomposition

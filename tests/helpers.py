@@ -3,8 +3,7 @@
 import torch
 
 import mra_torch as mra
-from mra_torch.basis.pixels import radii, translate
-from mra_torch.images.particles import rotate
+from mra_torch.images.geometry import radii, rotate, translate
 
 
 def error(estimate, truth, fractional=False, centred=False):

@@ -5,7 +5,7 @@ import torch
 from helpers import error
 
 import mra_torch as mra
-from mra_torch.request import METHODS
+from mra_torch.api.checks import METHODS
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +46,7 @@ def test_rows_that_do_not_fit_are_fed_from_the_host(monkeypatch):
         torch.randn(2, 40), 1_000_000, 1.0, fractional=True, noise_spread=3
     ).observations
     kept = mra.recover(rows, 2, device="cuda")
-    monkeypatch.setattr("mra_torch.data.rows.GPU_CACHE_SHARE", 0)
+    monkeypatch.setattr("mra_torch.data.shard.GPU_CACHE_SHARE", 0)
     assert (
         error(mra.recover(rows, 2, device="cuda").signals, kept.signals, fractional=True)
         < 0.2 * kept.predicted_error

@@ -9,9 +9,9 @@ import torch
 from helpers import known_angle_error
 
 import mra_torch as mra
-from mra_torch.basis.pixels import resample, translate
 from mra_torch.images.bessel import FourierBessel
-from mra_torch.images.particles import project, rotate
+from mra_torch.images.geometry import resample, rotate, translate
+from mra_torch.simulation.images import project
 
 
 def check(views, sample, ratio, **options):

@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
-import mra_torch as mra
 from mra_torch.estimation import parameters
 from mra_torch.estimation.em import maximise
 from mra_torch.estimation.likelihood import Likelihood, statistics
 from mra_torch.estimation.model import Model
-from mra_torch.shifts import degrees_of_freedom, phases
+
+import mra_torch as mra
+from mra_torch.core.shifts import degrees_of_freedom, phases
 
 
 def setting(d, fractional, tail):

@@ -4,7 +4,7 @@ import torch
 from helpers import error, known_shift_average
 
 import mra_torch as mra
-from mra_torch.request import METHODS
+from mra_torch.api.checks import METHODS
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,7 @@ def test_batches_from_a_loader_equal_the_tensor(easy):
 def test_streaming_equals_caching(monkeypatch):
     source = mra.Simulation(torch.randn(2, 30), 70_000, 1.0, dead=0.01)
     cached = mra.recover(source, 2)
-    monkeypatch.setattr("mra_torch.data.rows.CPU_CACHE_BYTES", 0)
+    monkeypatch.setattr("mra_torch.data.shard.CPU_CACHE_BYTES", 0)
     streamed = mra.recover(source, 2)
     assert torch.equal(streamed.signals, cached.signals)
     assert streamed.count + streamed.set_aside["dead"] == 70_000

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mra_torch as mra
-from mra_torch.files import atomic
+from mra_torch.core.files import atomic
 
 SAVED = Path(__file__).parent / "data"
 

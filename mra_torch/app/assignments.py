@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from mra_torch.assignment import Assignment
+from mra_torch.core.devices import CPU
+from mra_torch.core.files import atomic
+from mra_torch.core.tensors import moved
 from mra_torch.data.source import Source
-from mra_torch.data.team import moved
-from mra_torch.devices import CPU
-from mra_torch.files import atomic
-from mra_torch.result import Result
+from mra_torch.results.assignment import Assignment
+from mra_torch.results.result import Result
 
 
 def as_text(value: str) -> str:

@@ -14,8 +14,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from mra_torch.app.figures import pixels, signals_figure
 from mra_torch.app.problem import Comparison, Problem
-from mra_torch.progress import Progress
-from mra_torch.result import Result
+from mra_torch.results.progress import Progress
+from mra_torch.results.result import Result
 
 # Between the ends of stages, pictures may take this many seconds plus this share of the run.
 FREE_SECONDS, FREE_SHARE = 0.4, 0.1

@@ -8,20 +8,12 @@ from typing import Any
 from tqdm import tqdm
 
 from mra_torch.app.problem import Comparison
-from mra_torch.progress import Progress
-from mra_torch.result import Result
+from mra_torch.assumptions.registry import ASSUMPTIONS
+from mra_torch.results.progress import Progress
+from mra_torch.results.result import Result
 
-WORDS = {
-    "shifts": {"whole": "whole shifts", "fractional": "fractional shifts"},
-    "noise": {"white": "white noise", "coloured": "coloured noise"},
-    "shift_distribution": {"uniform": "uniform shifts", "learned": "shifts not uniform"},
-    "row_noise": {"equal": "one noise level", "varying": "noise level varies by row"},
-    "baseline": {
-        "none": "row means used",
-        "per_row": "row means ignored (baselines, or centred rows)",
-    },
-    "centring": {"never": "particles taken as centred", "always": "particles re-centred"},
-}
+WORDS = {assumption.option: assumption.words for assumption in ASSUMPTIONS}
+WORDS["centring"] = {"never": "particles taken as centred", "always": "particles re-centred"}
 FAULT_WORDS = {
     "not_finite": "with NaN or Inf",
     "dead": "constant",

@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from mra_torch.app.problem import Comparison
 from mra_torch.basis.pixels import PixelBasis
-from mra_torch.basis.samples import as_channels
-from mra_torch.result import Result
+from mra_torch.core.tensors import as_channels
+from mra_torch.results.result import Result
 
 MOST_PANELS, MOST_CHANNELS, MOST_IMAGES = 12, 4, 100
 BAND = 1.96  # standard errors, for a 95% interval
@@ -114,8 +114,8 @@ def diagnostics_figure(result: Result) -> Figure:
     model, images = result.model, isinstance(result.basis, PixelBasis)
     wanted = [
         True,
-        model.coloured and not images,
-        model.shift_prior is not None,
+        result.decisions["noise"] == "coloured" and not images,
+        result.decisions.get("shift_distribution") == "learned",
         bool(result.criteria),
     ]
     figure = canvas(4.6 * sum(wanted) + 1, 3.4)
@@ -132,7 +132,7 @@ def diagnostics_figure(result: Result) -> Figure:
     )
     axes.legend(fontsize=8, ncols=1 + len(shown) // 6, frameon=False)
     if wanted[1]:
-        axes, noise = next(panels), model.noise[:MOST_CHANNELS, 1:].cpu()
+        axes, noise = next(panels), model.noise.variance[:MOST_CHANNELS, 1:].cpu()
         axes.semilogy(range(1, noise.shape[1] + 1), (noise / noise.mean(1, True)).T)
         axes.set(title="Noise power, over its mean", xlabel="cycles per row")
     if wanted[2]:

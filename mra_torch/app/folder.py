@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from mra_torch import __version__
 from mra_torch.app.problem import Comparison
-from mra_torch.errors import InputError, OutputError
-from mra_torch.files import atomic
-from mra_torch.result import Result
+from mra_torch.core.errors import InputError, OutputError
+from mra_torch.core.files import atomic
+from mra_torch.results.result import Result
 
 CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
 OUTPUTS = (
@@ -91,7 +91,7 @@ def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
         "rows_needed undetermined spare count set_aside decisions criteria notes snr"
     )
     content = {name: getattr(result, name) for name in names.split()}
-    if result.model.shift_prior is not None:
+    if result.decisions.get("shift_distribution") == "learned":
         content["shift_distribution"] = result.shift_distribution
     if comparison is not None:
         content |= {"relative_error": comparison.error, "rho": comparison.distances}

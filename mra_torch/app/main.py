@@ -16,8 +16,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from mra_torch.app import ranks
-from mra_torch.errors import InputError, MRAError
+from mra_torch.app import torchrun
+from mra_torch.core.errors import InputError, MRAError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = PACKAGE / "_configs" if (PACKAGE / "_configs").is_dir() else PACKAGE.parent / "configs"
@@ -27,7 +27,7 @@ PATH_SETTINGS = ("data.path", "data.truth", "start", "assign", "hydra.run.dir", 
 def check_arguments(arguments: list[str]) -> None:
     """Catch the slips for which Hydra's own message does not show the way out."""
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
-    if sweeping and ranks.world_size() > 1:
+    if sweeping and torchrun.world_size() > 1:
         raise InputError("A sweep cannot run under torchrun. Use hydra/launcher=joblib for that.")
     settings = dict(argument.partition("=")[::2] for argument in arguments)
     for key in PATH_SETTINGS:
@@ -87,7 +87,7 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         check_arguments(sys.argv[1:])
-        if ranks.rank():  # Only the first rank has a run folder.
+        if torchrun.rank():  # Only the first rank has a run folder.
             sys.argv = [x for x in sys.argv if not x.startswith("hydra.run.dir=")] + [
                 "hydra.run.dir=."
             ]

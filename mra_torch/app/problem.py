@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mra_torch.api.checks import check_classes
 from mra_torch.app.schema import Config, FileData, ImageData, ParticleData, SimulatedData
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_range
+from mra_torch.core.shifts import shift
 from mra_torch.data.reading import read, read_signals
 from mra_torch.data.source import ArraySource, Source
-from mra_torch.errors import InputError
-from mra_torch.images.particles import particle_views, simulate_images
-from mra_torch.images.scoring import match_images
-from mra_torch.limits import check_range
-from mra_torch.metrics import match
-from mra_torch.request import check_classes
-from mra_torch.result import Result
-from mra_torch.shifts import shift
-from mra_torch.simulation import Flaws, Simulation, make_signals
+from mra_torch.metrics.images import match_images
+from mra_torch.metrics.signals import match
+from mra_torch.results.result import Result
+from mra_torch.simulation.images import particle_views, simulate_images
+from mra_torch.simulation.rows import Flaws, Simulation, make_signals
 
 SHOWCASE_WEIGHTS, SHOWCASE_VIEWS = [0.5, 0.3, 0.2], 6
 
@@ -57,7 +57,9 @@ class Problem:
             means = signals.mean(-1, True) * centred
             truth = truth - truth.mean(-1, True) * centred
             found = match(
-                signals - means, truth, fractional=self.fractional or result.model.fractional
+                signals - means,
+                truth,
+                fractional=self.fractional or result.decisions["shifts"] == "fractional",
             )
             back = -found.shifts.reshape(-1, *[1] * (truth.ndim - 2))
             laid = (

@@ -11,20 +11,19 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from mra_torch.api.images import recover_images
+from mra_torch.api.rows import recover
 from mra_torch.app import folder as files
-from mra_torch.app import ranks
+from mra_torch.app import torchrun
 from mra_torch.app.assignments import write_assignments
 from mra_torch.app.board import Board, hyperparameters
 from mra_torch.app.console import Bars, summary_text, table, where_to_look
 from mra_torch.app.figures import diagnostics_figure, signals_figure
 from mra_torch.app.problem import Problem, load_problem
 from mra_torch.app.schema import Config, SimulatedData, parse
-from mra_torch.errors import InputError
-from mra_torch.images.recovery import recover_images
-from mra_torch.pipeline import recover
-from mra_torch.progress import Callback, Progress
-from mra_torch.result import Result
-from mra_torch.storage import load
+from mra_torch.core.errors import InputError
+from mra_torch.results.progress import Callback, Progress
+from mra_torch.results.result import Result, load
 
 # Simulated rows can be drawn again, so a huge simulation does not fill the disk with their labels.
 SIMULATED_ASSIGNMENTS = 1_000_000
@@ -32,9 +31,9 @@ SIMULATED_ASSIGNMENTS = 1_000_000
 
 def run(composed: DictConfig, folder: Path, sweep: Path | None = None) -> None:
     config = parse(composed)
-    device = ranks.local_device(config.device)
-    with ranks.process_group(device) as group:
-        if ranks.rank() == 0:
+    device = torchrun.local_device(config.device)
+    with torchrun.process_group(device) as group:
+        if torchrun.rank() == 0:
             with files.claimed(folder, OmegaConf.to_yaml(composed), config.overwrite):
                 _lead(config, composed, folder, device, group)
             print(where_to_look(folder, sweep, board=config.assign is None))

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mra_torch.errors import InputError
-from mra_torch.estimation.options import Options
-from mra_torch.simulation import Flaws
+from mra_torch.assumptions.options import Options
+from mra_torch.core.errors import InputError
+from mra_torch.simulation.rows import Flaws
 
 T = TypeVar("T")
 

@@ -4,22 +4,24 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+
+from mra_torch.model.operator import Batch
 
 # Why a row is set aside, in the order of the codes 1, 2, 3. Code 0 is a usable row.
 FAULTS = ("not_finite", "dead", "junk")
 
 # For each row of coefficients, the log of how much likelier the model makes it than noise does.
-Score = Callable[[Tensor], Tensor]
+Score = Callable[[Batch], Tensor]
 
 
 class Reading(NamedTuple):
     """A chunk of observations in a basis."""
 
-    coefficients: Tensor  # (n, C, F)
+    batch: Batch
     faults: Tensor  # (n,): a code for each row
     offsets: Tensor | None = None  # (n, 2): where in its box each image's particle lies
 
@@ -27,6 +29,9 @@ class Reading(NamedTuple):
 @dataclass(frozen=True)
 class Basis(ABC):
     """Plain arrays and numbers, so that a result can be saved with its basis."""
+
+    kind: ClassVar[str]  # its name in a saved result
+    schema: ClassVar = {"shape": "shape", "complex": "is_complex", "junk_energy": "junk_energy"}
 
     shape: tuple[int, ...]  # of one observation
     is_complex: bool
@@ -39,6 +44,11 @@ class Basis(ABC):
     @abstractmethod
     def flat(self, signals: Tensor) -> Tensor:
         """What a class with nothing in it looks like beside ``signals``."""
+
+    @property
+    def decisions(self) -> dict[str, str]:
+        """What was decided about reading the observations, as the options would force it."""
+        return {}
 
     def shift_values(self, shifts: Tensor) -> Tensor:
         """The model's shifts as users are told them."""

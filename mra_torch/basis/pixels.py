@@ -1,57 +1,25 @@
 """Square images as coefficients on which a rotation acts as a cyclic shift."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
 from mra_torch.basis.base import Basis, Reading, Score
+from mra_torch.images.geometry import radii, resample, translate
+from mra_torch.model.operator import Batch
 
-# The spacing of each 3 × 3 search for a particle's centre, in pixels of the cropped image.
+# The spacing of each 3 × 3 search for a particle's centre, in pixels of the cropped image. Tuned.
 STENCIL_STEPS = (1.5, 1.0)
-
-
-def radii(size: int, device: torch.device) -> Tensor:
-    """Each pixel's distance from the centre, which is pixel ``size // 2``."""
-    axis = torch.arange(size, dtype=torch.float64, device=device) - size // 2
-    return torch.hypot(axis, axis[:, None])
-
-
-def resample(images: Tensor, size: int) -> Tensor:
-    """``(..., H, H)`` cropped or padded in Fourier space to ``size``, about the centre."""
-    old, device = images.shape[-1], images.device
-    if size == old:
-        return images
-    new, known = (
-        (torch.arange(n, dtype=torch.float64, device=device) - n // 2) / n for n in (size, old)
-    )
-    top = (min(size, old) - 1) // 2
-    frequency = torch.arange(-top, top + 1, dtype=torch.float64, device=device) * (2j * math.pi)
-    matrix = ((new[:, None] * frequency).exp() @ (-frequency[:, None] * known).exp()).real / old
-    return matrix.to(images.dtype) @ images @ matrix.T.to(images.dtype)
-
-
-def translation(offsets: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """What moving images by ``offsets (n, 2)``, as (y, x), multiplies their ``rfft2`` by."""
-    like = {"dtype": offsets.dtype, "device": offsets.device}
-    rows = (-2j * math.pi * offsets[:, :1] * torch.fft.fftfreq(shape[0], **like)).exp()
-    columns = (-2j * math.pi * offsets[:, 1:] * torch.fft.rfftfreq(shape[1], **like)).exp()
-    return rows[:, :, None] * columns[:, None]
-
-
-def translate(images: Tensor, offsets: Tensor) -> Tensor:
-    shape = images.shape[-2:]
-    return irfft2(rfft2(images) * translation(offsets.to(images.dtype), shape), s=shape)
 
 
 def levelled(images: Tensor) -> tuple[Tensor, Tensor]:
     """Images less their background, which is the mean of their corners, and that background."""
-    corners = (
-        (radii(images.shape[-1], images.device) >= images.shape[-1] / 2).flatten().to(images.dtype)
-    )
+    size = images.shape[-1]
+    corners = (radii(size, images.device) >= size / 2).flatten().to(images.dtype)
     rough = images[:, :1, :1]  # taken out first, so that a constant image comes out exactly zero
     images = images - rough
     level = (images.flatten(1) @ (corners / corners.sum()))[:, None, None]
@@ -67,6 +35,17 @@ def stencil(step: float, device: torch.device) -> Tensor:
 @dataclass(frozen=True)
 class PixelBasis(Basis):
     """Images are levelled, scaled, Fourier-cropped, centred, and multiplied by ``functions``."""
+
+    kind = "pixels"
+    schema: ClassVar = Basis.schema | {
+        "scale": "scale",
+        "functions": "functions",
+        "slots": "slots",
+        "channels": "channels",
+        "length": "d",
+        "offset_spread": "spread",
+        "finder": "finder",
+    }
 
     scale: float
     functions: Tensor  # (M, size, size)
@@ -88,12 +67,11 @@ class PixelBasis(Basis):
 
     def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
         images, faults = self.prepare(chunk)
-        coefficients, offsets = self.centred(resample(images, self.size), score)
-        return Reading(
-            coefficients, faults, offsets * (faults == 0)[:, None] * (self.shape[0] / self.size)
-        )
+        batch, offsets = self.centred(resample(images, self.size), score)
+        offsets = offsets * (faults == 0)[:, None] * (self.shape[0] / self.size)
+        return Reading(batch, faults, offsets)
 
-    def centred(self, images: Tensor, score: Score | None) -> tuple[Tensor, Tensor]:
+    def centred(self, images: Tensor, score: Score | None) -> tuple[Batch, Tensor]:
         """The coefficients of cropped images once they are centred, and their offsets."""
         offsets = images.new_zeros((len(images), 2))
         if self.finder is not None and score is not None:
@@ -101,16 +79,12 @@ class PixelBasis(Basis):
             for step in STENCIL_STEPS:
                 offsets = self.better_offsets(images, offsets, step, score)
             images = translate(images, -offsets)
-        return self.project(images), offsets
+        return self.project(images, self.functions), offsets
 
-    def project(self, images: Tensor, functions: Tensor | None = None) -> Tensor:
-        values = (
-            images.flatten(1) @ (self.functions if functions is None else functions).flatten(1).T
-        )
-        parts = values.new_zeros((len(images), self.channels * (self.d + 1))).index_copy_(
-            1, self.slots, values
-        )
-        return torch.view_as_complex(parts.view(len(images), self.channels, -1, 2))
+    def project(self, images: Tensor, functions: Tensor) -> Batch:
+        parts = images.new_zeros((len(images), self.channels * (self.d + 1)))
+        parts.index_copy_(1, self.slots, images.flatten(1) @ functions.flatten(1).T)
+        return Batch(torch.view_as_complex(parts.view(len(images), self.channels, -1, 2)))
 
     def first_offsets(self, images: Tensor) -> Tensor:
         """The posterior mean of each offset, if every particle looked like the finder."""
@@ -129,9 +103,8 @@ class PixelBasis(Basis):
     def scores_around(self, images: Tensor, step: float, score: Score) -> Tensor:
         """``(n, 9)``: the log likelihood of each image if its particle lies at each `stencil` point."""
         if step not in self._moved:  # Moving the functions is cheaper than moving every image.
-            self._moved[step] = [
-                translate(self.functions, x[None]) for x in stencil(step, images.device)
-            ]
+            points = stencil(step, images.device)
+            self._moved[step] = [translate(self.functions, x[None]) for x in points]
         return torch.stack([score(self.project(images, x)) for x in self._moved[step]], 1)
 
     def better_offsets(self, images: Tensor, offsets: Tensor, step: float, score: Score) -> Tensor:
@@ -140,6 +113,10 @@ class PixelBasis(Basis):
         values = self.scores_around(translate(images, -offsets), step, score)
         p = (values - points.square().sum(2) / (2 * self.spread**2)).softmax(1).float()
         return (p[..., None] * points).sum(1)
+
+    @property
+    def decisions(self) -> dict[str, str]:
+        return {"centring": "never" if self.finder is None else "always"}
 
     def flat(self, signals: Tensor) -> Tensor:
         return signals[0, 0, 0]

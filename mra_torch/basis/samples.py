@@ -2,25 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.fft import irfft
 
 from mra_torch.basis.base import JUNK_FACTOR, Basis, Reading, Score, junk_threshold
-from mra_torch.errors import InputError
-from mra_torch.fourier import half_spectrum
-from mra_torch.metrics import rho
+from mra_torch.core.errors import InputError
+from mra_torch.core.fourier import half_spectrum
+from mra_torch.core.tensors import as_channels
+from mra_torch.metrics.signals import rho
+from mra_torch.model.operator import Batch
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
 LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of the other rows
-
-
-def as_channels(rows: Tensor) -> Tensor:
-    """``(n, d)`` or ``(n, C, d)`` as real ``(n, C, d)``; imaginary parts follow the real ones."""
-    rows = rows[:, None] if rows.ndim == 2 else rows
-    return torch.cat([rows.real, rows.imag], 1) if rows.is_complex() else rows
 
 
 def _junk_energy(rows: Tensor) -> float:
@@ -42,6 +39,9 @@ def _junk_energy(rows: Tensor) -> float:
 @dataclass(frozen=True)
 class SampleBasis(Basis):
     """``rfft((row − offset) / scale, norm="ortho")``, channel by channel."""
+
+    kind = "samples"
+    schema: ClassVar = Basis.schema | {"offset": "offset", "scale": "scale"}
 
     offset: Tensor  # (C,)
     scale: Tensor  # (C,)
@@ -86,7 +86,7 @@ class SampleBasis(Basis):
         energy = 2 * torch.linalg.vector_norm(parts[:, :, 1:].flatten(2), dim=2).square().sum(1)
         # An FFT leaks a few units in the last place of a constant into the other frequencies.
         rounding = (parts[:, :, 0, 0] * (16 * torch.finfo(rows.dtype).eps)).square().sum(1)
-        return Reading(coefficients, self.faults(energy, rounding))
+        return Reading(Batch(coefficients), self.faults(energy, rounding))
 
     @property
     def is_coarse(self) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mra_torch.core.errors import InputError
+from mra_torch.core.tensors import as_tensor
 from mra_torch.data.formats.stored import Stored
-from mra_torch.data.source import as_tensor
-from mra_torch.errors import InputError
 
 LOOKED_AT_ROWS, LOOKED_AT_COLUMNS, FEWEST_ROWS = 2000, 64, 10
 # Such columns stand at the edges of a table; each edge is peeled until a real sample is met.

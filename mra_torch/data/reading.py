@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mra_torch.core.errors import InputError, MRAError
+from mra_torch.core.tensors import as_tensor
 from mra_torch.data.columns import columns_to_skip
 from mra_torch.data.formats import binary, text
 from mra_torch.data.formats.stored import Stored
-from mra_torch.data.source import Source, as_tensor, share
-from mra_torch.errors import InputError, MRAError
+from mra_torch.data.source import Source, share
 
 READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
     ".npy": binary.npy,

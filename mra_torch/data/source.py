@@ -8,33 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.errors import InputError
+from mra_torch.core.errors import InputError
+from mra_torch.core.tensors import as_tensor
 
 # Values per chunk when a source is read for its own sake: 4 MB in float32.
 CHUNK_VALUES = 1 << 20
-
-
-def as_tensor(values: Any, name: str = "the observations") -> Tensor:
-    """Any numeric array as a tensor of float32, float64 or their complex forms.
-
-    Half precision and integers of up to 16 bits become float32, wider integers float64, so no
-    value changes. Memory is shared where it can be: do not write to the result.
-    """
-    if isinstance(values, Tensor):
-        values = values.detach()
-        if values.is_floating_point() or values.is_complex():
-            return values.to(torch.promote_types(values.dtype, torch.float32))
-        return values.to(torch.float32 if values.element_size() <= 2 else torch.float64)
-    try:
-        array = np.ma.filled(values * 1.0, np.nan) if np.ma.isMA(values) else np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if array.dtype.kind not in "biufc":
-        raise InputError(f"{name} must hold numbers, not values of type {array.dtype}.")
-    dtype = np.result_type(array.dtype.newbyteorder("="), np.float32)
-    if dtype not in (np.float32, np.complex64):
-        dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    return torch.from_numpy(np.require(array, dtype, ["C", "W", "A", "E"]))
 
 
 class Source(ABC):

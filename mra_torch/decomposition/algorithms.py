@@ -11,10 +11,10 @@ from tensorly.decomposition import parafac
 from tensorly.tenalg import khatri_rao, mode_dot, multi_mode_dot
 from torch import Tensor
 
-from mra_torch.data.source import as_tensor
-from mra_torch.devices import full_precision, generator, normal
-from mra_torch.errors import InputError
-from mra_torch.limits import check_count
+from mra_torch.core.devices import full_precision, generator, normal
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_count
+from mra_torch.core.tensors import as_tensor
 
 
 @contextmanager

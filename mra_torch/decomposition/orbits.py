@@ -9,12 +9,12 @@ from tensorly.cp_tensor import CPTensor
 from torch import Tensor
 from torch.fft import irfft, rfft
 
+from mra_torch.core.shifts import best_shift, shift
 from mra_torch.decomposition.algorithms import cp, jennrich
 from mra_torch.decomposition.whitening import whitened_fifth
 from mra_torch.invariants.corrections import add_constant, debias
 from mra_torch.invariants.dense import layout, moment_tensor, polyspectrum
 from mra_torch.invariants.tables import Table
-from mra_torch.shifts import best_shift, shift
 
 # Frequency 0 is replaced by this multiple of a typical coefficient, by order of the tensor.
 CONSTANT = {3: 3.0, 5: 1.0}

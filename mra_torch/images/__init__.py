@@ -1,1 +1,1 @@
-"""Class averages of rotated images, by the same likelihood as for shifted rows."""
+"""Operations on square images: shifts, crops, rotations and the Fourier–Bessel basis."""

@@ -7,27 +7,42 @@ what a cyclic shift does to a row's. The radial index plays the part of the chan
 import math
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.basis.pixels import radii
-from mra_torch.devices import CPU
+from mra_torch.core.devices import CPU
+from mra_torch.images.geometry import radii
 
 # The highest radial frequency, as a share of Nyquist's. Sampled, the basis is nearly orthonormal.
 BAND = 0.9
 TABLE_STEP = 0.02  # linear interpolation in the table of J is then good to 3e-5
+ADDITION_TERMS = 7  # J_k(h) is under 1e-7 beyond this k, for h up to 1
 
 
-def _bessel_table(top: float) -> Tensor:
-    """``J_m(x)`` on a grid of x, for all m at once: the Fourier series of ``exp(i x sin t)``."""
-    count = 1 << math.ceil(math.log2(2 * top + 64))
-    x = torch.arange(0, top + 2 * TABLE_STEP, TABLE_STEP, dtype=torch.float64, device=CPU)
-    phase = (
-        x[:, None]
-        * (torch.arange(count, dtype=torch.float64, device=CPU) * (2 * math.pi / count)).sin()
-    )
-    series = torch.fft.rfft(phase.cos() + phase.sin(), norm="forward")[:, : int(top) + 1]
-    return (series.real - series.imag).T
+def _bessel_table(orders: int, top: float) -> Tensor:
+    """``J_m(x)`` for each order, with x in steps of ``TABLE_STEP`` to beyond ``top``.
+
+    SciPy would take seconds over all of it, so it gives the whole x, and the addition theorem
+    ``J_m(x + h) = Σ_k J_{m+k}(x) J_{−k}(h)`` fills in the rest.
+    """
+    from scipy.special import jv  # `import mra_torch` loads no SciPy
+
+    k = np.arange(-ADDITION_TERMS, ADDITION_TERMS + 1)
+    whole = jv(np.arange(k[0], orders + k[-1])[:, None], np.arange(int(top) + 2))
+    steps = jv(-k[:, None], np.arange(0, 1, TABLE_STEP))
+    return (torch.from_numpy(whole).unfold(0, len(k), 1) @ torch.from_numpy(steps)).flatten(1)
+
+
+def _bessel_zeros(orders: int, top: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order, index and value of the first ``most`` zeros of each ``J_m``, up to ``top``."""
+    from scipy.special import jn_zeros
+
+    # J_m has no zero below m, and its zeros are over 3 apart.
+    zeros = (jn_zeros(m, min(most, int((top - m) / 3) + 1)) for m in range(orders))
+    found = [(m, q, z) for m, row in enumerate(zeros) for q, z in enumerate(row) if z <= top]
+    m, q, z = torch.tensor(found, dtype=torch.float64, device=CPU).T
+    return m.long(), q.long(), z
 
 
 class FourierBessel(torch.nn.Module):
@@ -43,28 +58,18 @@ class FourierBessel(torch.nn.Module):
     def __init__(self, size: int, radial: int | None = None, angular: int | None = None) -> None:
         super().__init__()
         self.size, self.reach, top = size, (size + 1) // 2, BAND * math.pi * size / 2
-        table = _bessel_table(top)
-        order = torch.arange(len(table), device=CPU)[:, None]
-        place = torch.arange(table.shape[1] - 1, device=CPU)
-        # J_m has no zero below m; there the table holds only rounding errors.
-        crossing = (table[:, :-1] * table[:, 1:] < 0) & (place * TABLE_STEP > order)
-        m, cell = crossing.nonzero().T
-        z = (cell + table[m, cell] / (table[m, cell] - table[m, cell + 1])) * TABLE_STEP
-        q = crossing.cumsum(1)[m, cell] - 1
-        kept = (z <= top) & (q < (radial or size)) & (m < (angular or len(table)))
-        m, z, q = m[kept], z[kept], q[kept]
+        orders = min(angular or size**2, int(top) + 1)
+        table, (m, q, z) = _bessel_table(orders, top), _bessel_zeros(orders, top, radial or size)
         self.shape = (radial or int(q.max()) + 1, angular or int(m.max()) + 1)
         zeros = z.new_zeros(self.shape).index_put_((q, m), z)
         self.register_buffer("zeros", zeros.float(), persistent=False)
 
-        r = radii(2 * self.reach - 1, CPU)[self.reach - 1 :, self.reach - 1 :].flatten() / (
-            size / 2
-        )
+        r = radii(size, CPU)[size // 2 :, size // 2 :].flatten() / (size / 2)
         pixels = (r < 1).nonzero()[:, 0]
         self.register_buffer("pixels", pixels, persistent=False)
         y, x = pixels // self.reach, pixels % self.reach
         copies = ((2 - (x == 0).double()) * (2 - (y == 0).double()))[:, None]
-        turns = torch.atan2(-y.double(), x.double())[:, None] * order.T
+        turns = torch.atan2(-y.double(), x.double())[:, None] * torch.arange(orders, device=CPU)
         waves, table = (turns.cos().float(), -turns.sin().float()), table.float()
         for parity in (0, 1):
             chosen = m % 2 == parity
@@ -81,40 +86,26 @@ class FourierBessel(torch.nn.Module):
 
     def _groups(self) -> list[tuple[int, int, Tensor, Tensor]]:
         """Each quarter of the functions: its sign under y → −y and x → −x, its slots and values."""
+        signs = {"00": (1, 1), "01": (-1, -1), "10": (1, -1), "11": (-1, 1)}
         return [
-            (
-                (-1) ** part,
-                (-1) ** (parity + part),
-                getattr(self, f"slots{parity}{part}"),
-                getattr(self, f"matrix{parity}{part}"),
-            )
-            for parity in (0, 1)
-            for part in (0, 1)
+            (y, x, getattr(self, f"slots{name}"), getattr(self, f"matrix{name}"))
+            for name, (y, x) in signs.items()
         ]
 
     def forward(self, images: Tensor) -> Tensor:
-        centre, half = self.size // 2, self.reach
-        lower, upper = (
-            images[..., centre : centre + half, :],
-            images[..., centre + 1 - half : centre + 1, :].flip(-2),
-        )
+        centre = self.size // 2
+        after, before = slice(centre, None), slice(centre + 1 - self.reach, centre + 1)
+        lower, upper = images[..., after, :], images[..., before, :].flip(-2)
         by_y = {1: lower + upper, -1: lower - upper}
         values, places = [], []
         for y_sign, x_sign, slots, matrix in self._groups():
             rows = by_y[y_sign]
-            folded = torch.add(
-                rows[..., centre : centre + half],
-                rows[..., centre + 1 - half : centre + 1].flip(-1),
-                alpha=x_sign,
-            )
-            values.append(
-                folded.flatten(-2).index_select(-1, self.pixels) @ matrix.to(images.dtype)
-            )
+            folded = rows[..., after].add(rows[..., before].flip(-1), alpha=x_sign).flatten(-2)
+            values.append(folded.index_select(-1, self.pixels) @ matrix.to(images.dtype))
             places.append(slots)
         parts = images.new_zeros((*images.shape[:-2], 2 * self.shape[0] * self.shape[1]))
-        parts = parts.index_add(-1, torch.cat(places), torch.cat(values, -1)).unflatten(
-            -1, (*self.shape, 2)
-        )
+        parts = parts.index_add(-1, torch.cat(places), torch.cat(values, -1))
+        parts = parts.unflatten(-1, (*self.shape, 2))
         return torch.complex(parts[..., 0], parts[..., 1])
 
     def adjoint(self, coefficients: Tensor, exponent: int = 1) -> Tensor:
@@ -127,12 +118,8 @@ class FourierBessel(torch.nn.Module):
         overlap = ((1 + (axis == 0)) * (1 + (axis[:, None] == 0))) ** (exponent - 1)
         for y_sign, x_sign, slots, matrix in self._groups():
             values = parts[:, slots] @ (matrix if exponent == 1 else matrix**exponent).T
-            quadrant = (
-                parts.new_zeros((len(parts), half * half))
-                .index_copy_(1, self.pixels, values)
-                .view(-1, half, half)
-                * overlap
-            )
+            quadrant = parts.new_zeros((len(parts), half**2)).index_copy_(1, self.pixels, values)
+            quadrant = quadrant.view(-1, half, half) * overlap
             for y in (1, -1):
                 for x in (1, -1):
                     sign = ((y_sign if y < 0 else 1) * (x_sign if x < 0 else 1)) ** exponent
@@ -140,17 +127,17 @@ class FourierBessel(torch.nn.Module):
         return images
 
     @property
-    def degrees(self) -> Tensor:
-        """``(Q, M)``: the real numbers in each coefficient."""
+    def dof(self) -> Tensor:
+        """``(Q, M)``: the degrees of freedom of each coefficient."""
         return (self.zeros > 0) * (1 + (torch.arange(self.shape[1], device=self.zeros.device) > 0))
 
     def images(self, coefficients: Tensor) -> Tensor:
         """The inverse of ``forward``, within the band."""
-        return self.adjoint(coefficients * self.degrees)
+        return self.adjoint(coefficients * self.dof)
 
     def variances(self, variance: Tensor) -> Tensor:
         """Of each pixel, given those of independent coefficients."""
-        return self.adjoint(variance * self.degrees * (1 + 1j), exponent=2)
+        return self.adjoint(variance * self.dof * (1 + 1j), exponent=2)
 
 
 @lru_cache(maxsize=2)

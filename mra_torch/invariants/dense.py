@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.devices import CPU
-from mra_torch.fourier import transform
+from mra_torch.core.devices import CPU
+from mra_torch.core.fourier import transform
+from mra_torch.core.limits import check_memory
 from mra_torch.invariants.products import Planes
 from mra_torch.invariants.tables import Table
-from mra_torch.limits import check_memory
 
 
 class Layout(NamedTuple):

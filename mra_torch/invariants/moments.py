@@ -6,15 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from mra_torch.core.devices import CPU, full_precision
+from mra_torch.core.errors import InputError
+from mra_torch.core.fourier import half_spectrum
+from mra_torch.core.limits import check_count, check_memory, check_range
 from mra_torch.data.source import as_source
-from mra_torch.devices import CPU, full_precision
-from mra_torch.errors import InputError
-from mra_torch.fourier import half_spectrum
 from mra_torch.invariants.corrections import add_constant, debias
 from mra_torch.invariants.dense import layout, moment_tensor, polyspectrum
 from mra_torch.invariants.sums import rows_per_chunk, sum_invariants
 from mra_torch.invariants.tables import table
-from mra_torch.limits import check_count, check_memory, check_range
 
 
 class Moments(torch.nn.Module):

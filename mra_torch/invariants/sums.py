@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.devices import chunk_rows
+from mra_torch.core.devices import chunk_rows
 from mra_torch.invariants.products import Planes, products, unfold
 from mra_torch.invariants.tables import Table
 

@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from mra_torch.errors import InputError
-from mra_torch.limits import MAX_CHANNELS, MAX_INVARIANTS, MAX_LENGTH, MAX_ORDER, check_count
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import MAX_CHANNELS, MAX_INVARIANTS, MAX_LENGTH, MAX_ORDER, check_count
 
 
 def count_invariants(d: int, channels: int, order: int) -> int:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mra_torch.core.limits import check_range
 from mra_torch.invariants.tables import Table, table
-from mra_torch.limits import check_range
 from mra_torch.nn.layer import RowLayer, invariants
 
 # The selection keeps triples with a factor at one of this many lowest frequencies. One would

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mra_torch.errors import InputError
-from mra_torch.fourier import transform
+from mra_torch.core.errors import InputError
+from mra_torch.core.fourier import transform
+from mra_torch.core.limits import MAX_CHANNELS, MAX_LENGTH, check_count
 from mra_torch.invariants.products import Planes, products, unfold
-from mra_torch.limits import MAX_CHANNELS, MAX_LENGTH, check_count
 
 
 def checked(layer: torch.nn.Module, x: Any, shape: tuple[int | str, ...]) -> Tensor:

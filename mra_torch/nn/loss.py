@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mra_torch.errors import InputError
-from mra_torch.metrics import pair_classes, rho
+from mra_torch.core.errors import InputError
+from mra_torch.metrics.signals import pair_classes, rho
 from mra_torch.nn.layer import checked
 
 

@@ -6,14 +6,20 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mra_torch.errors import InputError
-from mra_torch.estimation.grid import Grid
-from mra_torch.estimation.likelihood import log_joint
-from mra_torch.estimation.model import Model
-from mra_torch.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.assumptions.shifts import FractionalShifts
+from mra_torch.basis.samples import SampleBasis
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.core.shifts import degrees_of_freedom
+from mra_torch.likelihood.e_step import Likelihood
+from mra_torch.model.group import Shifts
+from mra_torch.model.mixture import Model
+from mra_torch.model.noise import Noise
+from mra_torch.model.operator import Batch
 from mra_torch.nn.layer import RowLayer, spectrum
-from mra_torch.result import Result
-from mra_torch.shifts import degrees_of_freedom
+from mra_torch.results.result import Result
+
+MAX_OVERSAMPLE = 1024
 
 
 class Mixture(RowLayer):
@@ -38,7 +44,7 @@ class Mixture(RowLayer):
     ) -> None:
         super().__init__(d, channels)
         self.num_classes = check_count("Mixture's num_classes", num_classes, 1, MAX_CLASSES)
-        self.oversample = check_count("Mixture's oversample", oversample, 1, 1024)
+        self.oversample = check_count("Mixture's oversample", oversample, 1, MAX_OVERSAMPLE)
         self.initial_sigma = check_range("Mixture's sigma", sigma, 1e-30)
         self.signals = torch.nn.Parameter(torch.empty(self.num_classes, *self.row_shape))
         self.logits = torch.nn.Parameter(torch.empty(self.num_classes))
@@ -47,9 +53,8 @@ class Mixture(RowLayer):
 
     def reset_parameters(self) -> None:
         # Faint signals give soft posteriors, so every class learns from the first step.
-        torch.nn.init.normal_(
-            self.signals, std=2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5
-        )
+        deviation = 2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5
+        torch.nn.init.normal_(self.signals, std=deviation)
         torch.nn.init.zeros_(self.logits)
         torch.nn.init.constant_(self.log_sigma, math.log(self.initial_sigma))
 
@@ -57,29 +62,16 @@ class Mixture(RowLayer):
     def from_result(cls, result: Result) -> Self:
         """A layer with the signals, weights and σ of ``result``, on its device and in its dtype."""
         signals, model = result.signals, result.model
-        if (
-            signals.is_complex()
-            or signals.shape[-1] != model.d
-            or signals[0].numel() != len(model.noise) * model.d
-        ):
+        if signals.is_complex() or not isinstance(result.basis, SampleBasis):
             raise InputError(
                 f"Mixture expected a result for real rows, got {signals.dtype} signals of "
                 f"shape {tuple(signals.shape)}."
             )
-        oversample = min(math.ceil((model.points or 1) / model.d), 1024)
+        oversample = min(math.ceil(model.group.size / model.d), MAX_OVERSAMPLE)
+        channels = model.channels if signals.ndim == 3 else None
         with torch.random.fork_rng([]):
-            layer = cls(
-                model.d,
-                len(signals),
-                signals.shape[1] if signals.ndim == 3 else None,
-                oversample=oversample,
-            )
-        sigma = (
-            torch.as_tensor(result.sigma)
-            .to(signals)
-            .maximum(1e-6 * signals.std())
-            .expand(layer.row_shape[:-1] or (1,))
-        )
+            layer = cls(model.d, len(signals), channels, oversample=oversample)
+        sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std())
         state = {
             "signals": signals,
             "logits": result.weights.clamp_min(1e-12).log(),
@@ -96,41 +88,32 @@ class Mixture(RowLayer):
     def sigma(self) -> Tensor:
         return self.log_sigma.exp()
 
-    def _scored(self, x: Tensor) -> tuple[Tensor, Grid, Tensor]:
-        """The log joint ``(..., K, shifts)``, with the grid and the signals ``(K, C, d)``."""
-        rows, signals = self.rows(x), self.rows(self.signals)
-        dtype = torch.promote_types(rows.dtype, signals.dtype)
-        rows, signals, log_sigma = (
-            rows.to(dtype),
-            signals.to(dtype),
-            self.log_sigma.to(dtype).reshape(-1, 1),
-        )
+    def _joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density with each class and shift: ``(..., K, shifts)`` plus ``(...)``."""
+        rows, signals, d = self.rows(x), self.rows(self.signals), self.d
+        dtype, leading = torch.promote_types(rows.dtype, signals.dtype), rows.shape[:-2]
+        rows, signals = rows.to(dtype).reshape(-1, *rows.shape[-2:]), signals.to(dtype)
+        log_sigma = self.log_sigma.to(dtype).reshape(-1, 1)
         # Residuals are differences of norms, which a large common offset would swamp.
         offset, scale = signals.mean((0, 2))[:, None], (-log_sigma).exp()
-        degrees = degrees_of_freedom(self.d, x.device).to(dtype).expand(len(scale), -1)
-        points = self.oversample * self.d
-        model = Model(
-            self.d,
-            spectrum((signals - offset) * scale),
-            self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny),
-            torch.ones_like(degrees),
-            degrees,
-            points if self.oversample > 1 else None,
-        )
-        grid = Grid(self.d, points, dtype, x.device, dense=False)
-        return (
-            log_joint(spectrum((rows - offset) * scale), model, grid) - self.d * log_sigma.sum(),
-            grid,
-            signals,
-        )
+        dof = degrees_of_freedom(d, x.device).to(dtype).expand(len(scale), -1)
+        weights = self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny)
+        group = Shifts(d) if self.oversample == 1 else FractionalShifts(d, self.oversample * d)
+        model = Model(spectrum((signals - offset) * scale), weights, group, Noise(dof.sign(), dof))
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            likelihood = Likelihood(model, dtype)
+            joint = likelihood.joint(likelihood.project(Batch(spectrum((rows - offset) * scale))))
+        constant = (joint.constant - d * log_sigma.sum()).to(dtype)
+        return joint.logits.reshape(*leading, *joint.logits.shape[1:]), constant.reshape(leading)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._scored(x)[0].logsumexp((-2, -1))
+        logits, constant = self._joint(x)
+        return logits.logsumexp((-2, -1)) + constant
 
     def posterior(self, x: Tensor) -> Tensor:
         """``(..., K, oversample · d)``: the probability of each class and shift together."""
-        joint = self._scored(x)[0]
-        return joint.flatten(-2).softmax(-1).view_as(joint)
+        logits = self._joint(x)[0]
+        return logits.flatten(-2).softmax(-1).view_as(logits)
 
     def class_posterior(self, x: Tensor) -> Tensor:
         """``(..., K)``."""
@@ -143,9 +126,8 @@ class Mixture(RowLayer):
     def align(self, x: Tensor) -> Tensor:
         """Each row shifted back onto its signal, averaged over the posterior; shaped like ``x``."""
         turns = torch.fft.rfft(self.shift_posterior(x))[..., None, : self.d // 2 + 1]
-        return self.unchannelled(
-            torch.fft.irfft(torch.fft.rfft(self.rows(x)) * turns.conj(), n=self.d)
-        )
+        aligned = torch.fft.rfft(self.rows(x)) * turns.conj()
+        return self.unchannelled(torch.fft.irfft(aligned, n=self.d))
 
     def denoise(self, x: Tensor) -> Tensor:
         """The posterior mean of each row without its noise, at the row's own shift."""
@@ -154,6 +136,5 @@ class Mixture(RowLayer):
         return self.unchannelled(torch.fft.irfft(clean, n=self.d))
 
     def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, num_classes={self.num_classes}, oversample={self.oversample}"
-        )
+        sizes = f"num_classes={self.num_classes}, oversample={self.oversample}"
+        return f"{super().extra_repr()}, {sizes}"

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mra_torch import request
-from mra_torch.devices import CPU, chunk_rows, full_precision
-from mra_torch.errors import InputError
-from mra_torch.estimation.mean_invariants import MeanInvariants
-from mra_torch.estimation.moment_fit import MomentFit
-from mra_torch.estimation.moment_problem import MomentProblem
-from mra_torch.estimation.moment_search import FIRST_ROUNDS, insist
-from mra_torch.estimation.options import Options
+from mra_torch.api.checks import check_feasible
+from mra_torch.assumptions.options import Options
+from mra_torch.core.devices import CPU, chunk_rows, full_precision
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.core.shifts import canonical_shift, shift
 from mra_torch.invariants.sums import device_index, sum_invariants
 from mra_torch.invariants.tables import Table, table
-from mra_torch.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.moments.fit import MomentFit
+from mra_torch.moments.mean_invariants import MeanInvariants
+from mra_torch.moments.problem import MomentProblem
+from mra_torch.moments.search import FIRST_ROUNDS, confirmed
 from mra_torch.nn.layer import RowLayer, invariants, spectrum
-from mra_torch.shifts import canonical_shift, shift
 
-NEWTON_STEPS = 8
+NEWTON_STEPS = 8  # Each doubles the correct digits, so this is ample.
 HESSIAN_VALUES = 1 << 20  # products held at once while the Hessian is formed
 
 
@@ -79,9 +79,7 @@ class Recover(RowLayer):
             None if sigma is None else check_range("Recover's sigma", sigma),
             seed,
         )
-        request.check_feasible(
-            "moments", self.num_classes, self.channels or 1, self.d, Options(), CPU
-        )
+        check_feasible("moments", self.num_classes, self.channels or 1, self.d, Options(), CPU)
 
     @full_precision()
     def forward(self, observations: Tensor) -> Recovered:
@@ -115,7 +113,7 @@ class Recover(RowLayer):
 
         with torch.no_grad():
             fixed = fit_to(values.detach())
-            rough = insist(fixed.solve(self.seed, FIRST_ROUNDS), self.seed)
+            rough = confirmed(fixed.solve(self.seed, FIRST_ROUNDS), self.seed)
             unknowns, problem = fixed.polish(rough.unknowns[None], 1e-10).unknowns, fixed.problem
             for _ in range(NEWTON_STEPS):
                 inverse = _inverse_hessian(problem, unknowns)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from mra_torch.devices import CPU
-from mra_torch.errors import InputError
+from mra_torch.core.devices import CPU
+from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_memory
 from mra_torch.invariants.dense import Layout, layout, moment_tensor, polyspectrum
 from mra_torch.invariants.tables import table
-from mra_torch.limits import check_memory
 from mra_torch.nn.layer import RowLayer, invariants
 
 

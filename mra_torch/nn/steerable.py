@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mra_torch.fourier import transform
+from mra_torch.core.fourier import transform
+from mra_torch.core.limits import MAX_CHANNELS, MAX_CROP, check_count
 from mra_torch.images.bessel import FourierBessel
-from mra_torch.limits import MAX_CHANNELS, MAX_CROP, check_count
 from mra_torch.nn.layer import checked
 
 

@@ -13,7 +13,7 @@ from mra_torch.app.studies.complexity import Heterogeneous, SampleComplexity
 from mra_torch.app.studies.identifiability import LowerBound, NonGeneric
 from mra_torch.app.studies.published import Published
 from mra_torch.app.studies.tools import Bench
-from mra_torch.errors import InputError
+from mra_torch.core.errors import InputError
 
 STUDIES: dict[str, Any] = {
     "sample_complexity": SampleComplexity,

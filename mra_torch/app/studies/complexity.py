@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
+from mra_torch.api.checks import METHODS
 from mra_torch.app.console import table
 from mra_torch.app.figures import canvas
 from mra_torch.app.studies.tools import Bench, Findings, guide, rms, slope
-from mra_torch.bound import cramer_rao
-from mra_torch.metrics import match
-from mra_torch.request import METHODS
-from mra_torch.shifts import shift
+from mra_torch.core.shifts import shift
+from mra_torch.metrics.signals import match
+from mra_torch.uncertainty.bound import cramer_rao
 
 FITTED_POINTS = 3
 SATURATED = 0.25  # An error cannot pass √2, so above this it stops following a power law.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from mra_torch.app.console import table
 from mra_torch.app.figures import canvas
 from mra_torch.app.studies.tools import Bench, Findings, slope
-from mra_torch.metrics import match, rho
+from mra_torch.metrics.signals import match, rho
 from mra_torch.nn import Mixture, MomentTensor
 
 

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from mra_torch.app.console import table
 from mra_torch.app.figures import canvas
 from mra_torch.app.studies.tools import Bench, Findings
-from mra_torch.metrics import match
-from mra_torch.simulation import make_signals
+from mra_torch.metrics.signals import match
+from mra_torch.simulation.rows import make_signals
 
 TWO_CLASSES = {
     "sigma": [0.1, 1, 2.51, 3.98, 6.31, 10],

@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mra_torch.api.rows import recover
 from mra_torch.app.board import Board
-from mra_torch.devices import generator
-from mra_torch.limits import check_count
-from mra_torch.metrics import match
-from mra_torch.pipeline import recover
-from mra_torch.result import Result
-from mra_torch.simulation import Sample, simulate
+from mra_torch.core.devices import generator
+from mra_torch.core.limits import check_count
+from mra_torch.metrics.signals import match
+from mra_torch.results.result import Result
+from mra_torch.simulation.rows import Sample, simulate
 
 
 @dataclass(frozen=True)

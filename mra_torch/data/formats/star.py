@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.basis.pixels import translation
+from mra_torch.core.devices import CPU
+from mra_torch.core.errors import InputError
+from mra_torch.core.tensors import as_tensor
 from mra_torch.data.formats.stored import Stored
 from mra_torch.data.reading import check_file, open_array, reading
-from mra_torch.data.source import Source, as_tensor, share
-from mra_torch.devices import CPU
-from mra_torch.errors import InputError
+from mra_torch.data.source import Source, share
+from mra_torch.images.geometry import translation
 
 if TYPE_CHECKING:
-    from mra_torch.assignment import Assignment
+    from mra_torch.results.assignment import Assignment
 
 try:
     import starfile

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from mra_torch.core.devices import CPU
+from mra_torch.core.limits import check_memory
 from mra_torch.data.formats.stored import Stored
-from mra_torch.devices import CPU
-from mra_torch.limits import check_memory
 
 HEAD_LINES, SNIFFED_LINES = 400, 6
 # Blank lines, bare separators, comments and code fences; a spreadsheet's #N/A is not a comment.

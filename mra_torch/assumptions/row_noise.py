@@ -1,0 +1,119 @@
+"""Do all rows have one noise level?"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.likelihood.e_step import Likelihood
+from mra_torch.likelihood.fit import Fit
+from mra_torch.model.gain import Terms
+from mra_torch.model.mixture import Model
+from mra_torch.model.noise import RowNoise
+from mra_torch.model.operator import Batch
+
+# Variance of the rows' log noise power below which weighting them would gain under 2%.
+LEAST_SPREAD = 0.04
+FEWEST_ROWS = 20  # per class; with fewer, the residuals show which rows were fitted best. Tuned.
+SETTLED = 0.3  # Weights hardly depend on ν, so a change by a smaller share is not worth a refit.
+
+
+@dataclass(frozen=True, eq=False)
+class StudentNoise(RowNoise):
+    """Each row's noise precision is drawn from a gamma distribution, so rows follow Student's t."""
+
+    kind, scales_rows = "varying", True
+    schema: ClassVar = {"degrees_of_freedom": "nu"}
+
+    nu: float
+
+    def log_joint(self, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+        nu, dtype, size = self.nu, terms.cross.dtype, terms.dimension
+        rate = torch.add((1 + terms.energy / nu).to(dtype), terms.cross, alpha=-2 / nu)
+        rate = rate.add_(terms.norm[:, None, None], alpha=1 / nu).clamp_min_(1)
+        shape = ((nu + size) / 2).to(dtype)[:, None, None]
+        logits = torch.addcmul(terms.log_prior.to(dtype), rate.log2(), shape * -math.log(2))
+        constant = ((nu + size) / 2).lgamma() - size * (math.log(nu * math.pi) / 2)
+        return logits, constant - math.lgamma(nu / 2), shape * (2 / nu) / rate
+
+    @property
+    def variance_ratio(self) -> float:
+        return 1 + 4 / self.nu  # Tuned: near ν / (ν − 2), but finite for every ν.
+
+    def misfit(self, distance: Tensor, norm: Tensor) -> Tensor:
+        """Relative, or the worst rows would only be the noisiest."""
+        return distance / norm
+
+    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+        return (self.nu / random.chisquare(self.nu, count)) ** 0.5
+
+
+def _dispersion(model: Model) -> float:
+    """One over ν."""
+    return 1 / model.row_noise.nu if isinstance(model.row_noise, StudentNoise) else 0.0
+
+
+def _estimated(model: Model, rows: Batch, forced: bool = False) -> Model:
+    """With ν from the spread of the rows' residuals, or one noise level if they are all alike."""
+    equal = replace(model, row_noise=RowNoise())
+    distances = Likelihood(equal).distances(rows[:TEST_ROWS])[0]
+    logs = distances.clamp_min(1e-3 * distances.median() + 1e-30).log()
+    by_chance = float(torch.special.polygamma(1, logs.new_tensor(model.dimension / 2)))
+    spread = float(logs.var(correction=0)) - by_chance
+    least = LEAST_SPREAD + 10 * by_chance / math.sqrt(len(logs))
+    if not forced and (len(rows) < FEWEST_ROWS * len(model) or spread < least):
+        return equal
+    # The first inverts trigamma(ν / 2). Below the second, each class would gain without bound by
+    # fitting one row exactly.
+    nu = max(2 / max(spread, 1e-3) + 1, 3 * len(model) * model.dimension / len(rows))
+    return replace(model, row_noise=StudentNoise(nu))
+
+
+class EqualRowNoise(Assumption):
+    option, parts = "row_noise", (StudentNoise,)
+    words: ClassVar = {"equal": "one noise level", "varying": "noise level varies by row"}
+
+    @staticmethod
+    def decision(model: Model) -> str:
+        return model.row_noise.kind
+
+    def imposed(self, model: Model, value: str) -> Model:
+        if value == "equal":
+            return replace(model, row_noise=RowNoise())
+        return _estimated(model, self.rows.sample, forced=True)
+
+    @property
+    def is_open(self) -> bool:
+        """ν is tested even if the user has said that the levels vary."""
+        return self.choice != "equal"
+
+    def tested(self, fit: Fit) -> Revision | None:
+        model = _estimated(fit.estimate, self.rows.sample, self.choice == "varying")
+        old, new = _dispersion(fit.model), _dispersion(model)
+        nats = fit.count * model.dimension * abs(new - old) / 2
+        return Revision(model, nats) if abs(new - old) > SETTLED * max(new, old) else None
+
+    def retuned(self, model: Model, pilot: Batch) -> Model:
+        return _estimated(model, pilot)
+
+    def finished(self, model: Model) -> Model:
+        """Scale each signal to its rows' plain average, if weighting them by noise has biased it.
+
+        It has when a row's gain scales its signal along with its noise: quiet rows are then faint.
+        """
+        if not _dispersion(model):
+            return model
+        likelihood, masses, excesses = Likelihood(model), [], []
+        for chunk in likelihood.chunks([self.rows.sample[: 4 * TEST_ROWS]]):
+            terms, p = likelihood.terms(chunk), likelihood.e_step(chunk).responsibilities
+            masses.append((p * terms.energy.to(p.dtype)).sum(2))
+            excesses.append((p * terms.cross).sum(2) - masses[-1])
+        mass, excess = torch.cat(masses).double(), torch.cat(excesses).double()
+        significant = excess.sum(0).abs() > SIGNIFICANT * excess.norm(dim=0)
+        gain = significant * excess.sum(0) / mass.sum(0).clamp_min(1e-300)
+        factor = 1 + gain[:, None, None] * model.noise.dof.sign()
+        return replace(model, signals=model.signals * factor)

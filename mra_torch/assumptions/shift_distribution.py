@@ -1,0 +1,103 @@
+"""Are all shifts equally likely?"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from mra_torch.assumptions.base import SIGNIFICANT, Assumption
+from mra_torch.core.shifts import phases, shift
+from mra_torch.core.tensors import power
+from mra_torch.model.group import ShiftDistribution
+from mra_torch.model.mixture import Model
+from mra_torch.model.statistics import Statistics
+
+# Imagined rows at each shift, so that no probability can reach zero and stay. Tuned.
+PSEUDOCOUNT = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedDistribution(ShiftDistribution):
+    """Each class has a distribution of its own, to the nearest sample."""
+
+    kind = "learned"
+    schema: ClassVar = {"probabilities": "probabilities"}
+
+    probabilities: Tensor  # (K, d)
+
+    def _bins(self, size: int) -> Tensor:
+        """The nearest sample to each of ``size`` equally spaced shifts."""
+        d, device = self.probabilities.shape[1], self.probabilities.device
+        return (2 * d * torch.arange(size, device=device) + size) // (2 * size) % d
+
+    def log_probabilities(self, size: int) -> Tensor:
+        bins = self._bins(size)
+        return (self.probabilities / torch.bincount(bins))[:, bins].log()
+
+    def by_sample(self, d: int) -> Tensor:
+        return self.probabilities
+
+    def canonical_shift(self, peaks: Tensor) -> Tensor:
+        """Where the rows have the signal: at their mean shift."""
+        d = self.probabilities.shape[1]
+        centre = (
+            self.probabilities * phases(torch.arange(d, device=peaks.device), d, 2)[:, 1]
+        ).sum(1)
+        return (centre.angle() * (-d / (2 * math.pi))).round()
+
+    @property
+    def num_parameters(self) -> int:
+        """Shifts that hardly occur cost nothing."""
+        return int((self.probabilities > 0.1 / self.probabilities.shape[1]).sum())
+
+    def updated(self, stats: Statistics) -> Self:
+        counts = torch.full_like(self.probabilities, PSEUDOCOUNT)
+        counts.index_add_(1, self._bins(stats.responsibilities.shape[1]), stats.responsibilities)
+        return type(self)(counts / counts.sum(1, True))
+
+    def improvement(self, old: Self, stats: Statistics) -> Tensor:
+        divergence = (self.probabilities * (self.probabilities / old.probabilities).log()).sum(1)
+        return divergence @ stats.responsibilities.sum(1)
+
+    def select(self, classes: Any) -> Self:
+        return type(self)(self.probabilities[classes])
+
+    def shifted(self, shifts: Tensor) -> Self:
+        return type(self)(shift(self.probabilities, -shifts.round().long()))
+
+
+class UniformShifts(Assumption):
+    option, parts = "shift_distribution", (LearnedDistribution,)
+    words: ClassVar = {"uniform": "uniform shifts", "learned": "shifts not uniform"}
+
+    @staticmethod
+    def decision(model: Model) -> str:
+        return model.shift_distribution.kind
+
+    def imposed(self, model: Model, value: str) -> Model:
+        if value == self.decision(model):
+            return model
+        flat = LearnedDistribution(model.weights.new_full((len(model), model.d), 1 / model.d))
+        return replace(
+            model, shift_distribution=flat if value == "learned" else ShiftDistribution()
+        )
+
+    @cached_property
+    def uneven(self) -> bool:
+        """Whether the mean row is more than a constant, as it is only if shifts are not uniform."""
+        if self.choice != "auto":
+            return self.choice == "learned"
+        sample, noise = self.rows.sample.coefficients, self.null.noise
+        excess = len(sample) * float((power(sample.mean(0)) * noise.precision)[:, 1:].sum())
+        dof = float(noise.dof[:, 1:].sum())
+        # A χ² test, widened since the channels share their signal.
+        return excess > dof + SIGNIFICANT * math.sqrt(2 * dof * sample.shape[1]) + 10
+
+    def screened(self, model: Model) -> Model:
+        return self.imposed(model, "learned" if self.uneven else "uniform")
+
+    def loosened(self, model: Model, rows_per_class: float) -> Model:
+        return self.imposed(model, "uniform")

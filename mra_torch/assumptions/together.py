@@ -1,0 +1,64 @@
+"""All the assumptions at once."""
+
+from mra_torch.assumptions.base import Revision
+from mra_torch.assumptions.noise import with_given_noise
+from mra_torch.assumptions.options import Settings
+from mra_torch.assumptions.registry import ASSUMPTIONS
+from mra_torch.data.rows import Rows
+from mra_torch.likelihood.fit import Fit
+from mra_torch.model.mixture import Model
+from mra_torch.model.operator import Batch
+
+
+def decisions(model: Model) -> dict[str, str]:
+    """In the words of the options that would force them."""
+    return {x.option: x.decision(model) for x in ASSUMPTIONS if x.reported}
+
+
+def relaxed(model: Model) -> set[str]:
+    """The options in which ``model`` is not the textbook's."""
+    return {x.option for x in ASSUMPTIONS if x.decision(model) != next(iter(x.words))}
+
+
+class Assumptions:
+    """Each method calls its namesake in every `Assumption`, in the order of the list."""
+
+    def __init__(self, rows: Rows, null: Model, settings: Settings) -> None:
+        self.variance = settings.variance
+        self.all = [kind(vars(settings.options), rows, null, settings.seed) for kind in ASSUMPTIONS]
+
+    def imposed(self, model: Model) -> Model:
+        """``model`` made to obey the user's choices."""
+        for assumption in self.all:
+            if assumption.choice != "auto":
+                model = assumption.imposed(model, assumption.choice)
+        return with_given_noise(model, self.variance)
+
+    def screened(self, model: Model) -> Model:
+        for assumption in self.all:
+            model = assumption.screened(model) if assumption.choice == "auto" else model
+        return self.imposed(model)
+
+    def tested(self, fit: Fit) -> list[Revision]:
+        revisions = (assumption.tested(fit) for assumption in self.all if assumption.is_open)
+        return [revision for revision in revisions if revision is not None]
+
+    def loosened(self, model: Model, rows_per_class: float) -> Model:
+        for assumption in self.all:
+            model = assumption.loosened(model, rows_per_class)
+        return model
+
+    def retuned(self, model: Model, pilot: Batch) -> Model:
+        for assumption in self.all:
+            model = assumption.retuned(model, pilot) if assumption.is_open else model
+        return model
+
+    def tightened(self, model: Model, pilot: Batch) -> Model:
+        for assumption in self.all:
+            model = assumption.tightened(model, pilot)
+        return model
+
+    def finished(self, model: Model) -> Model:
+        for assumption in self.all:
+            model = assumption.finished(model)
+        return model

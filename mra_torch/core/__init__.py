@@ -1,0 +1,1 @@
+"""The ground floor: shifts, Fourier transforms, tensors, devices, limits and errors."""

@@ -1,0 +1,86 @@
+"""Fourier transforms that stay fast at awkward lengths, and accept empty batches."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fft import fft, irfft, rfft
+
+from mra_torch.core.shifts import degrees_of_freedom
+
+# On a CPU, an FFT whose length has a large prime factor is 8 times slower. Up to this many
+# frequencies a matrix product beats it.
+MAX_DENSE_FREQUENCIES = 128
+
+
+def is_fast(length: int, primes: tuple[int, ...] = (2, 3, 5, 7, 11, 13)) -> bool:
+    for prime in primes:
+        while length % prime == 0:
+            length //= prime
+    return length == 1
+
+
+def _by_matrix(x: Tensor, points: int, frequencies: int) -> bool:
+    slow = x.is_cpu and not is_fast(points) and frequencies <= MAX_DENSE_FREQUENCIES
+    return slow and not torch.compiler.is_compiling()  # A trace must not fill the cache.
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # A later caller may need gradients.
+def _matrix(points: int, frequencies: int, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """``(points, 2 frequencies)``: the matrix of ``rfft``, as real and imaginary parts."""
+    turns = [torch.arange(n, device="cpu", dtype=torch.float64) for n in (points, frequencies)]
+    angle = torch.outer(*turns) * (2 * torch.pi / points)
+    return (scale * torch.stack([angle.cos(), -angle.sin()], -1)).flatten(1).to(dtype)
+
+
+def transform(function: Callable[..., Tensor], x: Tensor, axes: int = 1, **options: Any) -> Tensor:
+    """An FFT over the last ``axes`` of ``x``. FFT libraries refuse an empty batch; this does not."""
+    if x.numel():
+        return function(x, **options)
+    one = function(x.flatten(0, -axes - 1).sum(0), **options)
+    return one.expand(*x.shape[:-axes], *one.shape)
+
+
+def harmonics(values: Tensor, frequencies: int, ortho: bool = False) -> Tensor:
+    """The Fourier coefficients of real ``values (..., points)``, as many as are asked for."""
+    points, norm = values.shape[-1], "ortho" if ortho else None
+    if _by_matrix(values, points, frequencies):
+        parts = values @ _matrix(points, frequencies, values.dtype, points ** (-ortho / 2))
+        return torch.view_as_complex(parts.unflatten(-1, (frequencies, 2)))
+    if frequencies <= points // 2 + 1:
+        return transform(rfft, values, norm=norm)[..., :frequencies]
+    return fft(values, norm=norm)[..., torch.arange(frequencies, device=values.device) % points]
+
+
+def half_spectrum(rows: Tensor) -> Tensor:
+    """``rfft(rows, norm="ortho")``."""
+    return harmonics(rows, rows.shape[-1] // 2 + 1, ortho=True)
+
+
+def correlate(rows: Tensor, templates: Tensor, points: int) -> Tensor:
+    """Inner products of each row with each template, at ``points`` equally spaced shifts.
+
+    Parameters
+    ----------
+    rows, templates
+        Fourier coefficients, ``(n, C, F)`` and ``(K, C, F)``.
+
+    Returns
+    -------
+    Shape ``(n, K, points)``. Entry ``j`` is ``Σ Re(row · conj(template) · exp(2πi f j / points))``.
+    """
+    frequencies = templates.shape[-1]
+    dense, stride = _by_matrix(rows, points, frequencies), -(-2 * (frequencies - 1) // points)
+    counted = 1 if dense else degrees_of_freedom(stride * points, rows.device)[:frequencies]
+    templates = torch.complex(templates.real / counted, templates.imag / -counted).to(rows.dtype)
+    cross = rows[:, None, 0] * templates[:, 0]
+    for channel in range(1, templates.shape[1]):
+        cross = torch.addcmul(cross, rows[:, None, channel], templates[:, channel])
+    if dense:
+        parts = torch.view_as_real(cross).flatten(-2)
+        return parts @ _matrix(points, frequencies, parts.dtype).T
+    values = transform(irfft, cross, n=stride * points, norm="forward")
+    return values[..., ::stride].contiguous()

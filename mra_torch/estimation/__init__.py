@@ -1,1 +1,0 @@
-"""Fitting the model: to its moments, and by likelihood."""

@@ -1,0 +1,94 @@
+"""The M step, and the forms of EM: on all rows, on a few, and on mini-batches."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from mra_torch.core.tensors import power
+from mra_torch.data.rows import Rows
+from mra_torch.likelihood.e_step import statistics
+from mra_torch.model.mixture import Model, Report, silent
+from mra_torch.model.operator import Batch
+from mra_torch.model.statistics import Statistics
+
+# Imagined rows in each class (Jeffreys' prior), so that no weight can reach zero and stay.
+CLASS_PSEUDOCOUNT = 0.5
+# Tuned: EM on a pilot has found its basin by then, or is in a poor one.
+PILOT_ITERATIONS = 25
+
+
+def m_step(model: Model, stats: Statistics) -> Model:
+    step = stats.residual / (stats.curvature + 1e-9)
+    step[model.num_classes :] = 0
+    counts = stats.responsibilities.sum(1) + CLASS_PSEUDOCOUNT
+    signals, weights, stats = model.signals + step, counts / counts.sum(), stats.moved(step)
+    return model.with_parts(lambda part: part.updated(stats), signals=signals, weights=weights)
+
+
+def improvement(old: Model, new: Model, stats: Statistics) -> float:
+    """The nats that an M step is sure to gain, to second order."""
+    nats = (power(new.signals - old.signals) * new.noise.precision * stats.curvature).sum() / 2
+    nats += stats.count * (new.weights * (new.weights / old.weights).log()).sum()
+    for role, part in new.parts.items():
+        nats += part.improvement(getattr(old, role), stats)
+    return float(nats)
+
+
+def em_steps(
+    model: Model, rows: Rows, report: Report, hard: bool = False
+) -> Iterator[tuple[Model, Statistics, Model]]:
+    """EM without end. Each pass gives its model, its statistics, and the model after its M step."""
+    while True:
+        model = model.regridded()
+        stats = rows.total(statistics, model, hard)
+        report(model, float(stats.log_likelihood / stats.count))
+        updated = m_step(model, stats)
+        yield model, stats, updated
+        model = updated
+
+
+def pilot_margin(model: Model, pilot: Batch) -> float:
+    """Differences in log likelihood below this are within what `pilot_em` leaves undone. Tuned."""
+    return 0.01 * len(pilot) + 0.1 * model.dimension * len(model)
+
+
+def pilot_em(
+    model: Model,
+    pilot: Batch,
+    iterations: range = range(1, PILOT_ITERATIONS),
+    hard: bool = False,
+    report: Report = silent,
+    retune: Callable[[Model], Model] = lambda model: model,
+) -> tuple[Model, float]:
+    """EM on a few rows and a coarse grid, until it crawls. Returns about its log likelihood too.
+
+    It stops within ``iterations``. Every fourth one calls ``retune``, for what the M step leaves.
+    """
+    value = -math.inf
+    for iteration in range(iterations.stop):
+        model = model.regridded(coarse=True)
+        stats = statistics([pilot], model, hard)
+        last, value = value, float(stats.log_likelihood)
+        report(model, value / len(pilot))
+        model = m_step(model, stats)
+        model = retune(model) if iteration % 4 == 1 else model
+        if iteration in iterations and abs(value - last) < pilot_margin(model, pilot) / 8:
+            break
+    return model, value
+
+
+def minibatch_em(
+    model: Model, batches: Iterable[Batch], forgetting: float = 0.6, report: Report = silent
+) -> Model:
+    """Online EM (Cappé and Moulines, 2009): an M step after each batch, on running statistics.
+
+    Batch t replaces a share ``t ** -forgetting`` of them. At 1 nothing is forgotten; down to 0.5,
+    the rows that a worse model has aligned count less and less. The group keeps its grid.
+    """
+    running = None
+    for number, batch in enumerate(batches, 1):
+        stats, share = statistics([batch], model), number**-forgetting
+        report(model, float(stats.log_likelihood / stats.count))
+        running = stats if running is None else running * (1 / share - 1) + stats
+        updated = m_step(model, running)
+        model, running = updated, running.moved(updated.signals - model.signals) * share
+    return model

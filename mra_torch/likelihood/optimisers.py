@@ -1,0 +1,99 @@
+"""Maximising the likelihood of all rows, in at most so many passes."""
+
+import math
+from dataclasses import replace
+from itertools import islice
+
+from mra_torch.core.tensors import power
+from mra_torch.data.rows import Rows
+from mra_torch.likelihood import newton, parameters
+from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.em import em_steps, improvement
+from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.model.mixture import Model, Report
+
+CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM is nearly Newton.
+FAST_RATE = 0.2  # EM beats Newton while each step gains under this share of the last one. Tuned.
+FAR = 0.5  # nats per row: no quadratic describes a step that gains more
+PLATEAU_PASSES = 8  # If so many gain under a nat in all, nothing more is to be learnt. Tuned.
+PRIOR_MATTERS = 0.01  # the median shrinkage above which learning the prior again can move the fit
+
+
+def tolerance(model: Model) -> float:
+    """Nats left on the table. The statistical error itself costs half a nat per parameter."""
+    return 0.05 + 0.002 * model.dimension * len(model)
+
+
+def by_em(start: Model, rows: Rows, passes: int, seed: int, report: Report, hard: bool) -> Fit:
+    """Plain EM, until the signals move by less than 1e-5 each."""
+    for model, stats, new in islice(em_steps(start, rows, report, hard), passes):
+        moved = (power(new.signals - model.signals) * model.noise.dof).sum() / model.dimension
+        still = bool(moved.sqrt() < 1e-5 * len(model) ** 0.5)
+        if converged := still and improvement(model, new, stats) < tolerance(model):
+            break
+    return replace(Fit.around(model, stats, rows.sample, seed), converged=converged, hard=hard)
+
+
+def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) -> Fit:
+    """EM while that is fast, and then Newton steps in a trust region."""
+    fit, used = _by_fast_em(start, rows, passes, seed, report)
+    anchor, radius = fit, 1.0  # The anchor is where the covariance and the prior were last set.
+    pairs: newton.Pairs = []
+    gains: list[float] = []
+    while used + len(gains) < passes:
+        if len(gains) >= PLATEAU_PASSES and sum(gains[-PLATEAU_PASSES:]) < 1:
+            return replace(fit, converged=True)
+        step = newton.direction(fit.gradient, anchor.covariance, pairs)
+        model, nats = newton.other_parts_updated(fit)
+        slope, stale = float(fit.gradient @ step), newton.is_stale(fit)
+        arrived = not slope / 2 + nats > tolerance(model)
+        if arrived and not stale and (fit is anchor or fit.shrinkage.median() <= PRIOR_MATTERS):
+            return replace(fit, converged=True, last_step=step * parameters.safe_share(model, step))
+        if arrived or (stale and len(pairs) >= 3):
+            fit = anchor = _refreshed(fit, stale, rows, seed)
+            pairs, radius = [], 1.0
+            continue
+
+        share = min(radius, newton.trusted_share(model, step))
+        model = parameters.stepped(model, share * step)
+        trial = replace(fit, model=model, stats=rows.total(statistics, model))
+        gains.append(max(0.0, newton.realised_gain(fit, trial, share * step)))
+        change = fit.gradient - trial.gradient
+        if float(step @ change) > 0.05 * share * slope:  # L-BFGS needs clearly positive curvature.
+            pairs.append((share * step, change))
+        if gains[-1] > 0:
+            fit, radius = trial, min(1.0, 2 * radius)
+            report(model, float(fit.stats.log_likelihood) / fit.count)
+        else:
+            radius = share / 2
+    return fit
+
+
+def _by_fast_em(
+    start: Model, rows: Rows, passes: int, seed: int, report: Report
+) -> tuple[Fit, int]:
+    """The fit at which Newton's method takes over, with a first prior, and the passes made."""
+    gains = [math.inf]
+    for model, stats, new in islice(em_steps(start, rows, report), passes):
+        gains.append(improvement(model, new, stats))
+        fast = tolerance(model) < gains[-1] < FAST_RATE * gains[-2]
+        certain = float(model.row_snr[: model.num_classes].min()) > CERTAIN_SNR
+        if not (certain and (fast or gains[-1] > FAR * float(stats.count))):
+            break
+    fit = Fit.around(model, stats, rows.sample, seed)
+    information = fit.count * parameters.split(fit.information.diagonal, model)[0].amax(-1)
+    variance = (model.noise.dof.clamp_min(1) / (information + 1e-30)).clamp_max(1e6)
+    return newton.with_prior(fit, model.signals, variance), len(gains) - 1
+
+
+def _refreshed(fit: Fit, stale: bool, rows: Rows, seed: int) -> Fit:
+    """With its prior learnt again, and its grid and information too if they are ``stale``."""
+    share = (1 - fit.shrinkage).clamp_min(1e-6)  # of the posterior precision, from the data
+    # Where the prior is all there is, the estimate has been shrunk beyond recall.
+    estimate, variance = fit.model.signals / share.clamp_min(0.02), fit.variance / share
+    if stale:
+        model = fit.model.regridded()
+        stats = fit.stats if model is fit.model else rows.total(statistics, model)
+        fit = Fit.around(model, stats, rows.sample, seed)
+    return newton.with_prior(fit, estimate, variance.clamp_min(1e-30))

@@ -1,0 +1,1 @@
+"""Distances that ignore shifts, rotations and the order of the classes."""

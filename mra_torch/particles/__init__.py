@@ -1,0 +1,1 @@
+"""Class averages of rotated images, by the same likelihood as for shifted rows."""

@@ -1,0 +1,48 @@
+"""What a callback is told while a run goes on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mra_torch.model.mixture import Model, Report, silent
+from mra_torch.results.result import Result
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One event: a step of a stage, the end of a stage, or part of a long pass over the data."""
+
+    stage: str
+    step: int  # counts on through all stages
+    result: Result | None = None  # the estimate so far; None while rows are being read
+    objective: float | None = None  # per row, higher is better; each stage has its own
+    stage_finished: bool = False
+    read: float | None = None  # the share of the rows that the current pass has read
+
+
+Callback = Callable[[Progress], object]
+
+
+class Monitor:
+    """Turns the stages' models into `Progress` events. It keeps the stage and the step."""
+
+    def __init__(self, callback: Callback | None, num_classes: int | None) -> None:
+        self.most = num_classes or math.inf  # A search tries more classes than it keeps.
+        self.callback, self.stage, self._step = callback, "reading", 0
+
+    def begin(self, stage: str, describe: Callable[[Model], Result] | None = None) -> Report:
+        """Start a stage, whose models ``describe`` turns into results."""
+        self.stage, callback = stage, self.callback
+        if callback is None or describe is None:
+            return silent
+
+        def report(model: Model, objective: float | None) -> None:
+            if model.num_classes <= self.most:
+                self._step += 1
+                callback(Progress(stage, self._step, describe(model), objective, objective is None))
+
+        return report
+
+    def on_read(self, share: float) -> None:
+        if self.callback is not None:
+            self.callback(Progress(self.stage, self._step, read=share))

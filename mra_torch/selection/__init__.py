@@ -1,0 +1,1 @@
+"""Which model the data support: which assumptions, and how many classes."""

@@ -1,0 +1,128 @@
+"""How many classes the data support."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.fft import irfft
+
+from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.metrics.signals import rho
+from mra_torch.model.mixture import Model
+from mra_torch.selection.solver import Solver
+from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
+
+T = TypeVar("T")
+
+# The count goes on until this many in a row have failed to lower the criterion: one may be luck.
+PATIENCE = 2
+# Two classes may be one if their squared distance is under this multiple of their variance.
+# Tuned: the first only prompts a refit without one of them, and the second ends a count.
+SUSPECT, SAME_SHAPE = 30.0, 10.0
+THOROUGH = 3  # Tuned: the factor on the rows and the patience of a search for a rare class.
+
+
+def bic(log_likelihood: float, parameters: float, count: float) -> float:
+    return parameters * math.log(count) - 2 * log_likelihood
+
+
+def count_classes(
+    fit: Callable[[int, T | None], tuple[T, float] | None], most: int
+) -> tuple[T, dict[int, float]]:
+    """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best.
+
+    ``fit`` returns a fit and its criterion, or ``None`` to end the count.
+    """
+    fits: dict[int, T] = {}
+    criteria: dict[int, float] = {}
+    for count in range(1, most + 1):
+        if (found := fit(count, fits.get(count - 1))) is None:
+            break
+        fits[count], criteria[count] = found
+        best = min(criteria, key=criteria.__getitem__)
+        if count >= best + PATIENCE:
+            break
+    return fits[best], {count: value - criteria[best] for count, value in criteria.items()}
+
+
+def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
+    """For each pair of classes, their squared distance over its sampling variance."""
+    model, count = fit.estimate, fit.model.num_classes
+    signals = irfft(model.signals * model.noise.whitening, n=model.d, norm="ortho")
+    variances = (fit.variance * model.noise.precision).sum((1, 2))
+    if any_gain:
+        sizes = signals.square().sum((1, 2)).clamp_min(1e-300)
+        signals, variances = signals / sizes.sqrt()[:, None, None], variances / sizes
+    distances = [rho(signals, x, fractional=True, channels=True) for x in signals[:count]]
+    ratios = torch.stack(distances).square() / (variances[:count, None] + variances)
+    ratios.diagonal().fill_(math.inf)
+    return ratios
+
+
+def _suspect(fit: Fit) -> tuple[int, int] | None:
+    """The class that is least surely distinct from another, and that other."""
+    model, count, ratios = fit.model, fit.model.num_classes, _separations(fit)
+    first, second = divmod(int(ratios.argmin()), len(model))
+    if not float(ratios.min()) < SUSPECT:
+        return None
+    lighter = second < count and bool(model.weights[second] < model.weights[first])
+    return (second, first) if lighter else (first, second)
+
+
+def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
+    """Search again if a class seems idle, since it may be so only because a rare one was missed."""
+    if _suspect(fit) is None or float(fit.model.row_snr.median()) < ALIGNABLE_SNR:
+        return fit
+    start = solver.starts.by_search(fit.model.num_classes, [fit.estimate], THOROUGH)[0]
+    return max(fit, solver.refine(solver.assumptions.screened(start)), key=solver.log_likelihood)
+
+
+def without_spares(solver: Solver, fit: Fit) -> Fit:
+    """Drop classes that only fit the noise, provided that the rest are then well determined."""
+    best = fit
+    while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
+        model, (spare, heir) = fit.estimate, pair
+        weights = model.weights.clone()
+        weights[heir] += weights[spare]
+        kept = [k for k in range(len(model)) if k != spare]
+        smaller = solver.refine(replace(model, weights=weights).select(kept))
+        loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
+        # A spare class gains about a nat per parameter.
+        if (
+            loss
+            > 1.5 * fit.effective_parameters / fit.model.num_classes + 0.5 * model.dimension + 10
+        ):
+            break
+        fit = smaller
+        if relative_error(fit.model, fit.variance) < WANTED_ERROR:
+            best = fit
+    return best
+
+
+def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None = None) -> Outcome:
+    """Fit ``num_classes``, or with ``None`` the number that the BIC prefers.
+
+    The search for a start begins at ``rough``.
+    """
+    options = solver.settings.options
+    if num_classes is not None:
+        fit = solver.fit(num_classes, rough)
+        if solver.method == "likelihood":
+            fit = with_rare_classes(solver, fit)
+            fit = without_spares(solver, fit) if options.spare_classes == "auto" else fit
+        return solver.conclude(fit)
+
+    def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
+        fit = solver.fit(count, None if previous is None else previous.estimate)
+        # Where noise levels vary so do gains, and a louder copy is not another signal.
+        varying = previous is not None and previous.model.scales_rows and fit.model.scales_rows
+        if varying and _separations(fit, any_gain=True).min() < SAME_SHAPE:
+            return None
+        return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
+
+    fit, criteria = count_classes(scored, max(1, min(options.max_classes, solver.rows.count // 4)))
+    return replace(solver.conclude(fit), criteria=criteria)

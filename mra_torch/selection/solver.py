@@ -1,0 +1,76 @@
+"""The one loop that chooses among the assumptions: fit, test, adopt the best revision, repeat."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mra_torch.assumptions.options import Settings
+from mra_torch.assumptions.together import Assumptions, relaxed
+from mra_torch.data.rows import Rows
+from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.optimisers import by_em, by_newton
+from mra_torch.model.mixture import Model
+from mra_torch.starts.choice import Starts
+from mra_torch.uncertainty.likelihood import conclude
+from mra_torch.uncertainty.outcome import Outcome
+
+# The methods that pass over the rows many times, and the passes after which each gives up.
+OPTIMISERS: dict[str, tuple[Any, int]] = {
+    "likelihood": (by_newton, 200),
+    "em": (partial(by_em, hard=False), 10_000),
+    "synchronize": (partial(by_em, hard=True), 100),
+}
+
+
+class Solver:
+    """Fits of any number of classes to ``rows``, whose power spectrum is that of ``null``."""
+
+    def __init__(self, rows: Rows, null: Model, settings: Settings, method: str) -> None:
+        self.rows, self.null, self.settings, self.method = rows, null, settings, method
+        self.assumptions = Assumptions(rows, null, settings)
+        self.starts = Starts(rows, null, settings, self.assumptions, hard=method == "synchronize")
+
+    def fit(self, num_classes: int, previous: Model | None = None) -> Fit:
+        """Find a start and refine it; ``previous`` is a fit with another number of classes."""
+        start = self.settings.start
+        if start is None or start.num_classes != num_classes:
+            if self.method == "em":
+                start = self.starts.random(num_classes)
+            else:
+                start = self.starts.find(num_classes, start if previous is None else previous)
+        return self.refine(self.assumptions.screened(start))
+
+    def refine(self, model: Model) -> Fit:
+        """Maximise the likelihood, and again after each revision that the assumptions call for.
+
+        The tests confound each other, so only the strongest is heeded, and all are made again. That
+        also drops what a later revision has made needless, but never back to a model already left.
+        """
+        (optimise, passes), settings = OPTIMISERS[self.method], self.settings
+        passes, report = settings.options.max_passes or passes, settings.stage(self.method)
+        tried = []
+        for _ in range(2 * len(self.assumptions.all)):  # time for each to be adopted and dropped
+            fit = optimise(model, self.rows, passes, settings.seed, report)
+            tried.append(relaxed(model))
+            revisions = [
+                revision
+                for revision in self.assumptions.tested(fit)
+                if (after := relaxed(revision.model)) >= tried[-1] or after not in tried
+            ]
+            if not revisions:
+                break
+            model = self.assumptions.imposed(max(revisions, key=lambda x: x.nats).model)
+        report(fit.estimate, None)
+        return fit
+
+    def conclude(self, fit: Fit) -> Outcome:
+        outcome = conclude(self.rows, fit)
+        return replace(outcome, model=self.assumptions.finished(outcome.model))
+
+    def log_likelihood(self, fit: Fit) -> float:
+        """Of the rows with their means, so that fits compare whether or not they left those out."""
+        noise = self.null.noise
+        left_out = (noise.dof[:, 0] - fit.model.noise.dof[:, 0]).clamp_min(0)
+        entropy = float(left_out @ (2 * math.pi * math.e * noise.variance[:, 0]).log()) / 2
+        return float(fit.stats.log_likelihood) - fit.count * entropy

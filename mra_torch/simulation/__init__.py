@@ -1,0 +1,1 @@
+"""Draws from the model: rows and particle images."""

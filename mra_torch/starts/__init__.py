@@ -1,0 +1,1 @@
+"""Where the likelihood starts: from moments, from a decomposition, or by aligning rows."""

@@ -1,0 +1,150 @@
+"""Which start to take: the moment fit, or a search on some rows if they can be aligned."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from mra_torch.assumptions.options import Settings
+from mra_torch.assumptions.together import Assumptions
+from mra_torch.core.devices import generator, normal
+from mra_torch.data.rows import Rows
+from mra_torch.invariants.tables import table
+from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.em import pilot_em
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.model.mixture import Model, silent
+from mra_torch.model.noise import Noise
+from mra_torch.moments.mean_invariants import MeanInvariants
+from mra_torch.moments.search import identifiable_classes
+from mra_torch.starts.band import band_of, resized
+from mra_torch.starts.moments import by_moment_fit, order_for_starts
+from mra_torch.starts.search import Search
+
+# Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
+# seconds and is worth waiting for.
+QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
+# The search begins with this many rows per class: fewer, the longer they are. Tuned.
+FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
+# A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
+GENERALISES = 0.7
+PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
+
+
+def _is_alignable(model: Model) -> bool:
+    return float(model.weights @ model.row_snr) > ALIGNABLE_SNR
+
+
+class Starts:
+    """Starting models for ``rows``, whose power spectrum is that of ``null``."""
+
+    def __init__(
+        self, rows: Rows, null: Model, settings: Settings, assumptions: Assumptions, hard: bool
+    ) -> None:
+        self.rows, self.null, self.settings, self.assumptions = rows, null, settings, assumptions
+        self.hard, self.band = hard, band_of(null, len(rows.sample))
+        self._random = np.random.default_rng(settings.seed % 2**64)
+        self._invariants: dict[int, MeanInvariants] = {}  # by order; each costs a pass
+
+    def random(self, num_classes: int) -> Model:
+        """Faint noise, as plain EM starts from."""
+        null = self.null.select([0] * num_classes).with_means(False)
+        null = replace(null, noise=Noise.like(null.noise))
+        draws = normal((*null.signals.shape, 2), generator(self.settings.seed, 4), null.device)
+        deviation = (2 * null.noise.variance / null.dimension).sqrt()
+        signals = torch.view_as_complex(draws.double()) * deviation
+        signals[:, :, 0] = null.signals[:, :, 0]
+        return replace(null, signals=signals).with_group(null.group)
+
+    def find(self, num_classes: int, previous: Model | None = None) -> Model:
+        """A start with ``num_classes``; ``previous`` is a fit with another number."""
+        unknowns = num_classes * self.band.d * self.band.channels
+        has_moments = not (self.hard or self.null.empty_classes)
+        fitted, explains = None, False
+        if has_moments and unknowns <= QUICK_MOMENT_FIT:
+            fitted, explains = self._by_moments(num_classes, _is_alignable)
+        faint = fitted is not None and not _is_alignable(fitted)
+        if fitted is not None and faint and explains:
+            return fitted
+        starts = [x for x in (fitted, previous) if x is not None]
+        searched, generalises = self.by_search(num_classes, starts)
+        if has_moments and unknowns <= SLOW_MOMENT_FIT and not (generalises or faint):
+            fitted = self._by_moments(num_classes, lambda model: False)[0]
+        if fitted is None or generalises:
+            return searched
+        return max(fitted, searched, key=self._on_all_rows)  # The search has overfitted its own.
+
+    def _on_all_rows(self, model: Model) -> float:
+        model = self.assumptions.screened(model).with_means(False)
+        return float(self.rows.total(statistics, model).log_likelihood)
+
+    def _by_moments(
+        self, num_classes: int, will_do: Callable[[Model], bool]
+    ) -> tuple[Model | None, bool]:
+        """The moment fit's model, and whether it leaves only sampling error."""
+        band, options = self.band, self.settings.options
+        if num_classes > identifiable_classes(table(band.d, band.channels, options.order)):
+            return None, False
+        order = order_for_starts(band, num_classes, self.rows.count, options.order)
+        if (order := max([order, *self._invariants])) not in self._invariants:
+            self.settings.stage("invariants")
+            self._invariants[order] = MeanInvariants.of(self.rows, band, order)
+        options = options.forcing(shifts="fractional") if band.d < self.null.d else options
+        settings = replace(self.settings, options=options, start=None)
+        solution = by_moment_fit(self._invariants[order], num_classes, settings, will_do)
+        return resized(solution.model, self.null), solution.explains
+
+    def by_search(
+        self, num_classes: int, starts: list[Model], effort: int = 1
+    ) -> tuple[Model, bool]:
+        """The best model on a pilot, which grows until that model generalises, and whether it did.
+
+        ``effort`` multiplies the first pilot and the patience.
+        """
+        band, report = self.band, self.settings.stage("search")
+        sample, starts = self.rows.sample.low_pass(band.d), [resized(x, band) for x in starts]
+        size = min(max(PILOT_VALUES // int(band.dimension), FEWEST_PILOT_ROWS), MOST_PILOT_ROWS)
+        size *= max(num_classes, 2) * effort
+        afresh = all(start.scales_rows for start in starts)
+        tell = report if report is silent else lambda x, value: report(resized(x, self.null), value)
+        while True:
+            size = size if len(sample) >= size + size // 2 else len(sample)
+            pilot, others = sample[:size], sample[size : 2 * size]
+            retune = partial(self.assumptions.retuned, pilot=pilot)
+            search = Search(pilot, self._random, tell, retune, self.hard, effort)
+            model, null = self._best(search, num_classes, starts, afresh)
+            evidence = search.evidence(model, null, pilot)
+            if not len(others):  # Noise yields under three nats per parameter.
+                generalises = evidence * size > 3 * model.dimension * num_classes
+                break
+            if generalises := search.evidence(model, null, others) > GENERALISES * evidence > 0:
+                break
+            size, starts, afresh = 4 * size, [model], True
+        model, pilot = resized(model, self.null), self.rows.sample[:size]
+        if band.d < self.null.d:
+            model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
+        model = self.assumptions.tightened(model, pilot)
+        report(model, None)
+        return model, generalises
+
+    def _best(
+        self, search: Search, num_classes: int, starts: list[Model], afresh: bool
+    ) -> tuple[Model, Model]:
+        """The best of ``starts`` once improved, and the null model that it should be compared with."""
+        loosened = partial(
+            self.assumptions.loosened, rows_per_class=len(search.pilot) / num_classes
+        )
+        null = loosened(self.band)
+        if afresh:
+            # Smooth signals show best against white noise, others once colour is taken out.
+            spectrum = null.noise.variance[:, 1:][null.noise.dof[:, 1:] > 0]
+            peaked = bool(spectrum.max() > PEAKED * spectrum.median())
+            nulls = [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
+            starts = [*starts, max((search.first(x, num_classes) for x in nulls), key=_value)[0]]
+        return max((search.improve(loosened(x), num_classes) for x in starts), key=_value)[0], null
+
+
+def _value(scored: tuple[Model, float]) -> float:
+    return scored[1]

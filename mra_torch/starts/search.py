@@ -1,0 +1,108 @@
+"""Split and merge: EM on a few thousand rows that can be aligned, growing and pruning classes.
+
+EM alone ends where one class holds two signals and two classes hold one. So each round adds classes
+at rows that are explained badly, lets them compete, and removes those that are missed least.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from mra_torch.core.tensors import power
+from mra_torch.likelihood.e_step import Likelihood, statistics
+from mra_torch.likelihood.em import PILOT_ITERATIONS, pilot_em, pilot_margin
+from mra_torch.model.mixture import Model, Report
+from mra_torch.model.noise import RowNoise
+from mra_torch.model.operator import Batch
+
+MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
+# A new class starts at least this far from its parent, in deviations of the noise. Tuned.
+SEED_DISTANCE = 2.5
+RARE = 150  # The worst row in this many may belong to a class of under 1%.
+
+
+def _extra_classes(num_classes: int) -> int:
+    return max(2, num_classes // 2)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search on the rows of ``pilot``. Models come with about their log likelihood."""
+
+    pilot: Batch
+    random: np.random.Generator
+    report: Report
+    retune: Callable[[Model], Model]
+    hard: bool  # align each row to one class and shift
+    patience: int  # rounds in a row that may fail, and one more from three classes up
+
+    def polish(self, model: Model, least: int = 1) -> tuple[Model, float]:
+        iterations = range(least, PILOT_ITERATIONS)
+        return pilot_em(model, self.pilot, iterations, self.hard, self.report, self.retune)
+
+    def evidence(self, model: Model, null: Model, rows: Batch) -> float:
+        """The nats per row by which ``model`` beats ``null``."""
+        rivals = model, replace(null, row_noise=model.row_noise)
+        ours, theirs = (statistics([rows], x, self.hard).log_likelihood for x in rivals)
+        return float(ours - theirs) / len(rows)
+
+    def grow(self, model: Model, extra: int) -> Model:
+        """Add ``extra`` classes, each between a row and the class that now explains it."""
+        likelihood = Likelihood(replace(model, row_noise=RowNoise()))
+        misfit = model.row_noise.misfit(*likelihood.distances(self.pilot))
+        ranked = misfit.argsort(descending=True).cpu().numpy()
+        # The worst rows find a rare class; ordinary ones split a class that holds two.
+        worst = self.random.permutation(ranked[: max(len(ranked) // RARE, extra)])[: extra // 2]
+        others = self.random.choice(ranked[: max(len(ranked) // 2, 1)], extra - len(worst))
+        chosen = torch.as_tensor(np.concatenate([worst, others]), device=model.device)
+        stats = likelihood.by_row(self.pilot[chosen], hard=True)
+        parents = stats.responsibilities.sum(2).argmax(1)
+        step = stats.residual.sum(1) * model.noise.dof.sign()
+        length = (power(step) * model.noise.precision).sum((1, 2)).clamp_min(1e-30)
+        # The share of the step that is not noise.
+        share = (1 - model.dimension / length).maximum(SEED_DISTANCE / length.sqrt()).clamp_max(1)
+        count, order = model.num_classes, torch.arange(len(model), device=model.device)
+        grown = model.select(torch.cat([order[:count], parents, order[count:]]))
+        signals = grown.signals.clone()
+        signals[count : count + extra] += share[:, None, None] * step
+        return replace(grown, signals=signals, weights=(grown.weights + 1 / len(grown)) / 2)
+
+    def prune(self, model: Model, num_classes: int) -> Model:
+        """Drop the classes whose rows the others explain best, one at a time."""
+        density = Likelihood(model).by_class(self.pilot) / model.weights
+        while model.num_classes > num_classes:
+            # Row j holds the weights without class j, which two EM steps hand to its neighbours.
+            weights = model.weights.repeat(model.num_classes, 1).fill_diagonal_(0)
+            for _ in range(2):
+                weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
+            dropped = int((density @ weights.T).log().sum(0).argmax())
+            kept = [k for k in range(len(model)) if k != dropped]
+            model = replace(model, weights=weights[dropped].clamp_min(1e-9)).select(kept)
+            density = density[:, kept]
+        return model
+
+    def first(self, null: Model, num_classes: int) -> tuple[Model, float]:
+        """A model from nothing but ``null``, whose one class stays only if it is an empty one."""
+        grown = self.grow(null, num_classes + _extra_classes(num_classes))
+        grown = self.polish(grown.select(slice(null.num_classes, None)), least=6)[0]
+        return self.polish(self.prune(grown, num_classes))
+
+    def improve(self, model: Model, num_classes: int) -> tuple[Model, float]:
+        """Grow and prune ``model`` to ``num_classes`` until that stops helping."""
+        best, to_beat = (
+            self.polish(model) if model.num_classes == num_classes else (model, -math.inf)
+        )
+        failures = 0
+        for _ in range(MAX_ROUNDS + num_classes // 2):
+            extra = _extra_classes(num_classes) + max(num_classes - best.num_classes, 0)
+            grown = self.polish(self.grow(best, extra), least=4)[0]
+            trial, value = self.polish(self.prune(grown, num_classes))
+            failures = 0 if value > to_beat + pilot_margin(trial, self.pilot) else failures + 1
+            if value > to_beat:
+                best, to_beat = trial, value
+            if failures >= self.patience + (num_classes > 2):
+                break
+        return best, to_beat

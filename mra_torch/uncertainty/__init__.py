@@ -1,0 +1,1 @@
+"""Error bars, the evidence for a signal, and the Cramér–Rao bound."""

@@ -1,0 +1,115 @@
+"""Error bars and the evidence for a signal, for a likelihood fit."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from mra_torch.core.tensors import power
+from mra_torch.data.rows import Rows
+from mra_torch.likelihood import parameters
+from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.information import Covariance
+from mra_torch.model.group import Shifts
+from mra_torch.model.mixture import Model
+from mra_torch.model.noise import NOISE_FLOOR
+from mra_torch.model.statistics import Statistics
+from mra_torch.uncertainty.outcome import (
+    TOO_FEW_ERROR,
+    WANTED_ERROR,
+    Errors,
+    Outcome,
+    has_signal,
+    near_the_floor,
+    relative_error,
+)
+
+
+def errors_of(covariance: Covariance, model: Model) -> Errors:
+    """Each class's block of ``covariance``, as modes."""
+    classes, per_class = len(model), 2 * model.signals[0].numel()
+    width = int((covariance.block < per_class).sum())
+    blocks = covariance.dense[: classes * width, : classes * width]
+    blocks = blocks.view(classes, width, classes, width).diagonal(dim1=0, dim2=2).movedim(2, 0)
+    scale = blocks.diagonal(dim1=1, dim2=2).clamp_min(1e-300).sqrt()
+    blocks = blocks / scale[:, None] / scale[..., None]
+    blocks.diagonal(dim1=1, dim2=2).fill_(1 + 1e-9)
+    roots = torch.linalg.cholesky_ex(blocks)[0] * scale[..., None]
+    modes = roots.new_zeros((classes, width, *model.signals.shape[1:], 2))
+    modes.flatten(2).index_copy_(2, covariance.block[:width], roots.mT)
+    diagonal = parameters.by_coefficient(covariance.diagonal, model)
+    return Errors(torch.view_as_complex(modes), diagonal)
+
+
+def posterior_mean(model: Model, errors: Errors) -> Model:
+    """Shrink coefficients whose size is known better than their phase.
+
+    Their posterior is an arc, and the mean of an arc lies inside it, by ``I₁(κ) / I₀(κ)``.
+    """
+    size = power(model.signals).clamp_min(1e-300)
+    turned = errors.modes * (model.signals.conj() / size.sqrt())[:, None]
+    excess = (turned.imag.square() - turned.real.square()).sum(1).clamp_min(1e-300)
+    concentration = (size / excess).clamp(1e-9, 1e12)
+    factor = torch.special.i1e(concentration) / torch.special.i0e(concentration)
+    return replace(model, signals=model.signals * torch.where(model.noise.dof == 1, 1, factor))
+
+
+def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> float:
+    """Nats by which ``model`` beats the same kind of noise with no signal."""
+    signals = torch.zeros_like(model.signals[:1])
+    signals[0, :, 0] = about_zero.residual[..., 0].sum(0) / about_zero.curvature[..., 0].sum(0)
+    noise = model.noise.nearest(about_zero.moved(signals).variance.clamp_min(NOISE_FLOOR))
+    null = Model(
+        signals, model.weights.new_ones(1), Shifts(model.d), noise, row_noise=model.row_noise
+    )
+    entropy = (
+        about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log()
+    ).sum()
+    value = -entropy / 2
+    for _ in range(3 if null.scales_rows else 0):  # Then only EM can tell.
+        stats = rows.total(statistics, null)
+        null, value = replace(null, noise=noise.updated(stats)), stats.log_likelihood
+    return float(about_zero.log_likelihood - value)
+
+
+def more_rows(fit: Fit) -> float:
+    """The factor on the number of rows that would bring the error down to ``WANTED_ERROR``."""
+    factor, free = 1.0, parameters.free(fit.model)
+    for _ in range(8):
+        variances = fit.information.inverse(fit.count * factor, fit.precision, free).variances
+        error = relative_error(fit.model, parameters.by_coefficient(variances, fit.model))
+        factor *= min((error / WANTED_ERROR) ** 2, 1e3)
+        if error < 1.15 * WANTED_ERROR:
+            break
+    return factor
+
+
+def conclude(rows: Rows, fit: Fit) -> Outcome:
+    model, stats, errors = fit.estimate, fit.stats, errors_of(fit.covariance, fit.model)
+    if fit.last_step is None:
+        # The way that is left to the maximum is error too, such as the bias of hard alignment.
+        step = parameters.signal_step(fit.covariance @ fit.gradient, model)
+        errors = errors.with_modes(step[:, None])
+    # The residual's power over the model's noise is 1, unless σ was given, and given wrongly.
+    dof = float((stats.observed * model.noise.dof).sum())
+    ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
+    errors, shrink = (
+        errors.inflated(max(ratio, 1)).without_sliding(model),
+        bool(fit.shrinkage.any()),
+    )
+    model = posterior_mean(model, errors) if shrink else model
+    model, errors = near_the_floor(model, errors, fit.count, shrink)
+    about_zero = stats.moved(-fit.model.signals)
+    nats = evidence_for_signal(rows, fit.model, about_zero) + dof / 2 * (
+        ratio - 1 - math.log(ratio)
+    )
+    too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR
+    return Outcome(
+        model,
+        errors,
+        fit.converged,
+        found_signal=has_signal(model, nats, about_zero.variance, fit.count),
+        log_likelihood=float(stats.log_likelihood) / fit.count,
+        more_rows=more_rows(fit) if too_few else None,
+    )
