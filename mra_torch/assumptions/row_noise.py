@@ -44,10 +44,6 @@ class StudentNoise(RowNoise):
     def variance_ratio(self) -> float:
         return 1 + 4 / self.nu  # Tuned: near ν / (ν − 2), but finite for every ν.
 
-    def misfit(self, distance: Tensor, norm: Tensor) -> Tensor:
-        """Relative, or the worst rows would only be the noisiest."""
-        return distance / norm
-
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         return (self.nu / random.chisquare(self.nu, count)) ** 0.5
 
@@ -60,7 +56,7 @@ def _dispersion(model: Model) -> float:
 def _estimated(model: Model, rows: Batch, forced: bool = False) -> Model:
     """With ν from the spread of the rows' residuals, or one noise level if they are all alike."""
     equal = replace(model, row_noise=RowNoise())
-    distances = Likelihood(equal).distances(rows[:TEST_ROWS])[0]
+    distances = Likelihood(equal).expected(rows[:TEST_ROWS]).distance
     logs = distances.clamp_min(1e-3 * distances.median() + 1e-30).log()
     by_chance = float(torch.special.polygamma(1, logs.new_tensor(model.dimension / 2)))
     spread = float(logs.var(correction=0)) - by_chance
@@ -108,10 +104,11 @@ class EqualRowNoise(Assumption):
         if not _dispersion(model):
             return model
         likelihood, masses, excesses = Likelihood(model), [], []
-        for chunk in likelihood.chunks([self.rows.sample[: 4 * TEST_ROWS]]):
-            terms, p = likelihood.terms(chunk), likelihood.e_step(chunk).responsibilities
-            masses.append((p * terms.energy.to(p.dtype)).sum(2))
-            excesses.append((p * terms.cross).sum(2) - masses[-1])
+        for terms in map(likelihood.terms, likelihood.chunks([self.rows.sample[: 4 * TEST_ROWS]])):
+            excess = terms.cross - terms.energy.to(terms.cross)
+            p = likelihood.e_step(terms).responsibilities
+            masses.append((p * terms.energy.to(p)).sum(2))
+            excesses.append((p * excess).sum(2))
         mass, excess = torch.cat(masses).double(), torch.cat(excesses).double()
         significant = excess.sum(0).abs() > SIGNIFICANT * excess.norm(dim=0)
         gain = significant * excess.sum(0) / mass.sum(0).clamp_min(1e-300)

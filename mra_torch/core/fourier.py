@@ -60,27 +60,26 @@ def half_spectrum(rows: Tensor) -> Tensor:
     return harmonics(rows, rows.shape[-1] // 2 + 1, ortho=True)
 
 
-def correlate(rows: Tensor, templates: Tensor, points: int) -> Tensor:
-    """Inner products of each row with each template, at ``points`` equally spaced shifts.
+def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
+    """A function for the inner products of rows with ``templates`` at equally spaced shifts.
 
-    Parameters
-    ----------
-    rows, templates
-        Fourier coefficients, ``(n, C, F)`` and ``(K, C, F)``.
-
-    Returns
-    -------
-    Shape ``(n, K, points)``. Entry ``j`` is ``Σ Re(row · conj(template) · exp(2πi f j / points))``.
+    Both are Fourier coefficients, ``(n, C, F)`` and ``(K, C, F)``. The function gives
+    ``(n, K, points)``, whose entry ``j`` is ``Σ Re(row · conj(template) · exp(2πi f j / points))``.
     """
-    frequencies = templates.shape[-1]
-    dense, stride = _by_matrix(rows, points, frequencies), -(-2 * (frequencies - 1) // points)
-    counted = 1 if dense else degrees_of_freedom(stride * points, rows.device)[:frequencies]
-    templates = torch.complex(templates.real / counted, templates.imag / -counted).to(rows.dtype)
-    cross = rows[:, None, 0] * templates[:, 0]
-    for channel in range(1, templates.shape[1]):
-        cross = torch.addcmul(cross, rows[:, None, channel], templates[:, channel])
-    if dense:
-        parts = torch.view_as_real(cross).flatten(-2)
-        return parts @ _matrix(points, frequencies, parts.dtype).T
-    values = transform(irfft, cross, n=stride * points, norm="forward")
-    return values[..., ::stride].contiguous()
+    frequencies, real = templates.shape[-1], templates.real
+    dense, stride = _by_matrix(real, points, frequencies), -(-2 * (frequencies - 1) // points)
+    counted = (
+        1 if dense else degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
+    )
+    first, *others = torch.complex(real / counted, templates.imag / -counted).unbind(1)
+
+    def correlate(rows: Tensor) -> Tensor:
+        cross = rows[:, :1] * first
+        for channel, template in enumerate(others, 1):
+            cross = torch.addcmul(cross, rows[:, channel, None], template)
+        if dense:
+            return torch.view_as_real(cross).flatten(2) @ _matrix(points, frequencies, real.dtype).T
+        values = transform(irfft, cross, n=stride * points, norm="forward")
+        return values[..., ::stride] if stride > 1 else values
+
+    return correlate

@@ -51,6 +51,19 @@ class Posterior(NamedTuple):
     second: Tensor  # (n, K, G): the responsibilities times E[u a²]
 
 
+class Expected(NamedTuple):
+    """The terms of n rows, summed over each class's elements with their posterior weights."""
+
+    cross: Tensor  # (n, K)
+    energy: Tensor  # (n, K)
+    norm: Tensor  # (n,)
+
+    @property
+    def distance(self) -> Tensor:
+        """Each row's squared distance from the model, in units of the noise."""
+        return self.norm + (self.energy - 2 * self.cross).sum(1)
+
+
 def _exponentiate(logits: Tensor, top: Tensor) -> Tensor:
     """``exp(logits − top)``, in place."""
     # Smaller values change no sum, and would end as subnormal numbers, which are slow.
@@ -62,18 +75,21 @@ class Likelihood:
     """A model, made ready to score many rows in ``dtype``: by default, the least that will do."""
 
     def __init__(self, model: Model, dtype: torch.dtype | None = None) -> None:
-        group, noise = model.group, model.noise
-        self.energy = Operator().energy(model.signals, group, noise)
+        group, noise, precision = model.group, model.noise, model.noise.precision
+        energy = group.energy(model.signals, precision)
         if dtype is None:
-            dtype = torch.float32 if float(self.energy.max()) < MAX_FLOAT32_SNR else torch.float64
+            dtype = torch.float32 if float(energy.max()) < MAX_FLOAT32_SNR else torch.float64
         self.model, self.dtype = model, dtype
-        self.templates = model.signals * noise.precision
-        self.precision = noise.precision.flatten().repeat_interleave(2).to(dtype)
+        self.complex = torch.promote_types(dtype, torch.complex64)
+        self.correlate = group.correlator((model.signals * precision).to(self.complex))
+        self.precision = precision.to(dtype).repeat_interleave(2)
         shifts = model.shift_distribution.log_probabilities(group.size)
-        self.log_prior = model.weights.log()[:, None] + shifts
+        # In full, since adding a column to short rows is four times slower.
+        self.log_prior = model.weights.log()[:, None].expand(-1, group.size) + shifts
         # Taken from the rounded precision, whose error then cancels in the log likelihood.
-        rounded = torch.where(noise.dof > 0, noise.precision.to(dtype) / noise.dof.clamp_min(1), 1)
-        self.by_channel = torch.stack([noise.dof, noise.dof * rounded.log() / 2], 2).sum(1)
+        logs = torch.xlogy(noise.dof, precision.to(dtype) / noise.dof.clamp_min(1))
+        self._by_channel = torch.stack([noise.dof, logs / 2]).sum(2, True)
+        self._shared = (energy, *self._by_channel.sum(1))
 
     @property
     def chunk_size(self) -> int:
@@ -86,32 +102,27 @@ class Likelihood:
             yield from map(self.project, batch.split(self.chunk_size))
 
     def project(self, batch: Batch) -> Projection:
-        rows = batch.coefficients.to(torch.promote_types(self.dtype, torch.complex64))
+        rows = batch.coefficients.to(self.complex)
         rows, squares = batch.operator.project(rows, self.model.group, self.model.noise)
         return Projection(rows, squares.flatten(1), batch.operator)
 
-    def norm(self, chunk: Projection) -> Tensor:
-        return chunk.squares @ self.precision
-
     def terms(self, chunk: Projection) -> Terms:
-        model, operator = self.model, chunk.operator
-        energy = self.energy
+        model, operator, (energy, *sizes) = self.model, chunk.operator, self._shared
         if not operator.shared:
             energy = operator.energy(model.signals, model.group, model.noise)
-        observed = operator.observed(model.noise)[..., None]
-        dimension, log_determinant = (observed * self.by_channel).sum(1).unbind(1)
-        cross = model.group.correlate(chunk.rows, self.templates)
-        return Terms(cross, energy, self.norm(chunk), dimension, log_determinant, self.log_prior)
+            sizes = list((self._by_channel * operator.observed(model.noise).T).sum(1))
+        norm = chunk.squares @ self.precision
+        return Terms(self.correlate(chunk.rows), energy, norm, self.log_prior, *sizes)
 
-    def joint(self, chunk: Projection) -> Joint:
-        """This much of the pass is differentiable."""
-        terms, gain = self.model.gain.marginalised(self.terms(chunk))
+    def joint(self, terms: Terms) -> Joint:
+        """This much of the pass is differentiable. It uses up ``terms.cross``."""
+        terms, gain = self.model.gain.marginalised(terms)
         logits, constant, precision = self.model.row_noise.log_joint(terms)
         return Joint(logits, constant + terms.log_determinant, precision, gain)
 
-    def e_step(self, chunk: Projection, hard: bool = False) -> Posterior:
+    def e_step(self, terms: Terms, hard: bool = False) -> Posterior:
         """With ``hard``, each row goes wholly to its best class and element."""
-        logits, constant, precision, gain = self.joint(chunk)
+        logits, constant, precision, gain = self.joint(terms)
         flat = logits.flatten(1)
         top = flat.amax(1, True)
         if hard:
@@ -130,68 +141,74 @@ class Likelihood:
             second = torch.addcmul(first * gain[0], responsibilities, gain[1])
         return Posterior(responsibilities, log_likelihood, by_row, first, second)
 
-    def statistics(self, chunk: Projection, posterior: Posterior, per_row: bool) -> Statistics:
-        """Of each row, or summed in float64. Either way they have a leading axis."""
-        group, noise, operator = self.model.group, self.model.noise, chunk.operator
-        signals = self.model.signals.to(chunk.rows.dtype) if per_row else self.model.signals
+    def _sums(self, chunk: Projection, posterior: Posterior, per_row: bool) -> list[Tensor]:
+        """The count, the posterior's fields, the aligned rows and their squares, on a first axis."""
+        # In the textbook's model, several of the posterior's fields are one tensor.
+        total = cache(lambda x: x if per_row else x.sum(0, True))
+        precision, squares = posterior.precision, chunk.squares
+        squares = precision[:, None] * squares if per_row else precision[None] @ squares
+        aligned = self.model.group.back_project(chunk.rows, posterior.first, per_row)
+        return [*map(total, (torch.ones_like(precision), *posterior)), aligned, squares]
 
-        @cache  # In the textbook's model, several of the posterior's fields are one tensor.
-        def total(x: Tensor) -> Tensor:
-            return x if per_row or len(x) == 1 else x.sum(0, True).to(noise.dof.dtype)
-
-        second = total(posterior.second) if operator.shared else posterior.second
+    def _statistics(self, sums: list[Tensor], operator: Operator) -> Statistics:
+        """``sums`` are over rows that share their operator, or have an entry for each row."""
+        count, responsibilities, log_likelihood, precision, first, second, aligned, squares = sums
+        group, noise, signals = self.model.group, self.model.noise, self.model.signals.to(aligned)
         predicted, curvature = operator.normal(signals, second, group, noise)
-        if not (per_row or operator.shared):
-            predicted, curvature = predicted.sum(0, True), curvature.sum(0, True)
-        aligned = group.back_project(chunk.rows, posterior.first, per_row)
-        residual = aligned - predicted
+        residual, squares = aligned - predicted, squares.view(-1, *noise.dof.shape, 2)
         explained = ((aligned + residual) * signals.conj()).real.sum(1)
-
-        precision = posterior.precision
-        squares = precision[:, None] * chunk.squares if per_row else precision[None] @ chunk.squares
-        squares = squares.view(-1, *noise.dof.shape, 2)
-        moments = (total(x).sum((1, 2)) for x in (posterior.first, posterior.second))
         return Statistics(
-            total(torch.ones_like(precision)),
-            total(posterior.log_likelihood),
-            total(posterior.responsibilities),
-            torch.stack([total(precision), *moments], 1),
+            count,
+            log_likelihood,
+            responsibilities,
+            torch.stack([precision, first.sum((1, 2)), second.sum((1, 2))], 1),
             residual,
             curvature,
             squares[..., 0] + squares[..., 1] - explained,
-            total(operator.observed(noise).expand(len(precision), -1))[..., None],
+            (count[:, None] * operator.observed(noise))[..., None],
         )
 
     def summed(self, pairs: Iterable[tuple[Projection, Posterior]]) -> Statistics:
-        """The statistics of any number of chunks, even of none."""
-        model = self.model
-        classes, channels, _ = shape = model.signals.shape
-        shapes = [(), (), (classes, model.group.size), (3,), shape, shape, shape[1:], (channels, 1)]
-        total = Statistics(*(model.weights.new_zeros((1, *x)) for x in shapes))
-        total = replace(total, residual=total.residual + 0j)
+        """The statistics of any number of chunks: float32 inside one, and float64 across them."""
+        model, zeros = self.model, self.model.weights.new_zeros
+        cells, signals = (1, len(model), model.group.size), torch.zeros_like(model.signals)[None]
+        sums = [
+            *map(zeros, (1, cells, 1, 1, cells, cells)),
+            signals,
+            zeros((1, len(self.precision))),
+        ]
+        others = []
         for chunk, posterior in pairs:
-            total = total + self.statistics(chunk, posterior, per_row=False)
+            if chunk.operator.shared:
+                sums = list(map(Tensor.add, sums, self._sums(chunk, posterior, per_row=False)))
+            else:
+                stats = self._statistics(self._sums(chunk, posterior, per_row=True), chunk.operator)
+                stats = map_tensors(lambda x: x.sum(0, True) + zeros(1), stats)
+                others = [sum(others, stats)]
+        total = sum(others, self._statistics(sums, Operator()))
+        total = replace(total, curvature=total.curvature.expand_as(total.residual))
         return map_tensors(lambda x: x[0], total)
 
     def by_row(self, batch: Batch, hard: bool = False) -> Statistics:
         """The statistics of each row of a batch no larger than a chunk."""
         chunk = self.project(batch)
-        return self.statistics(chunk, self.e_step(chunk, hard), per_row=True)
+        return self._statistics(
+            self._sums(chunk, self.e_step(self.terms(chunk), hard), True), chunk.operator
+        )
 
-    def distances(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each row's mean squared distance from the model, and its squared norm, over the noise."""
+    def expected(self, batch: Batch) -> Expected:
         found = []
-        for chunk in self.chunks([batch]):
-            power = self.statistics(chunk, self.e_step(chunk), per_row=True).residual_power
-            found.append([(power * self.model.noise.precision).sum((1, 2)), self.norm(chunk)])
-        distance, norm = map(torch.cat, zip(*found, strict=True))
-        return distance, norm
+        for terms in map(self.terms, self.chunks([batch])):
+            posterior = self.e_step(terms._replace(cross=terms.cross.clone()))
+            cross = (posterior.first * terms.cross).sum(2)
+            found.append((cross, (posterior.second * terms.energy.to(cross)).sum(2), terms.norm))
+        return Expected(*(torch.cat(x).double() for x in zip(*found, strict=True)))
 
     def by_class(self, batch: Batch) -> Tensor:
         """``(n, K)``: each class's responsibility in float64, however small."""
         found = []
         for chunk in self.chunks([batch]):
-            logits = self.joint(chunk).logits
+            logits = self.joint(self.terms(chunk)).logits
             top = logits.amax(2, True)
             found.append(_exponentiate(logits, top).sum(2).log() + top[..., 0])
         return torch.cat(found).double().log_softmax(1).clamp_min(-600).exp()
@@ -200,4 +217,5 @@ class Likelihood:
 def statistics(batches: Iterable[Batch], model: Model, hard: bool = False) -> Statistics:
     """One pass over ``batches``."""
     likelihood = Likelihood(model)
-    return likelihood.summed((x, likelihood.e_step(x, hard)) for x in likelihood.chunks(batches))
+    chunks = likelihood.chunks(batches)
+    return likelihood.summed((x, likelihood.e_step(likelihood.terms(x), hard)) for x in chunks)

@@ -43,7 +43,7 @@ def draw(
     likelihood, group, device = Likelihood(model), model.group, model.device
     dtype, dof = likelihood.dtype, degrees_of_freedom(model.d, device)
     random, noise_random = np.random.default_rng(seed % 2**64), generator(seed, 1, device=device)
-    cells = likelihood.log_prior.expand(-1, group.size).softmax(1) / len(model)
+    cells = likelihood.log_prior.softmax(1) / len(model)
     edges, signals = cells.flatten().cumsum(0)[:-1], model.signals.to(dtype.to_complex())
     deviation = (model.noise.variance / dof).sqrt()[..., None].to(dtype)
     for start in range(0, count, likelihood.chunk_size):

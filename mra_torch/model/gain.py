@@ -19,9 +19,9 @@ class Terms(NamedTuple):
     cross: Tensor  # (n, K, G): <y, A g θ>_P
     energy: Tensor  # up to (n, K, G): ‖A g θ‖²_P
     norm: Tensor  # (n,): ‖y‖²_P
+    log_prior: Tensor  # up to (n, K, G): of the class and the element
     dimension: Tensor  # up to (n,): the degrees of freedom of a row
     log_determinant: Tensor  # up to (n,): half that of P
-    log_prior: Tensor  # up to (n, K, G): of the class and the element
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The group that acts on the signals, and the distribution of its elements."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -37,18 +38,21 @@ class Shifts(Part):
         roots = phases(frequency.new_ones(()), self.size, self.size).to(signals.dtype)
         return signals * roots[elements[:, None, None] * frequency % self.size]
 
-    def correlate(self, rows: Tensor, templates: Tensor) -> Tensor:
-        """``(n, K, G)``: ``<row, g template>``."""
-        return fourier.correlate(rows, templates, self.size)
+    def correlator(self, templates: Tensor) -> Callable[[Tensor], Tensor]:
+        """The function from rows to ``<row, g template>``, ``(n, K, G)``."""
+        return fourier.correlator(templates, self.size)
 
     def back_project(self, rows: Tensor, weights: Tensor, per_row: bool) -> Tensor:
-        """``Σ weight · g⁻¹ row``, the adjoint of `correlate`: ``(n, K, C, F)``, or n summed to 1."""
-        turns = fourier.harmonics(weights, rows.shape[-1]).conj_physical_()
-        if per_row or rows.shape[1] == 1:
-            aligned = turns[:, :, None] * rows[:, None]
-            return aligned if per_row else aligned.sum(0, True)
-        by_frequency = turns.permute(2, 1, 0).contiguous() @ rows.permute(2, 0, 1).contiguous()
-        return by_frequency.permute(1, 2, 0)[None]
+        """``Σ weight · g⁻¹ row``, the adjoint of that: ``(n, K, C, F)``, or n summed to 1."""
+        turns = fourier.harmonics(weights, rows.shape[-1])
+        if per_row:
+            return turns.conj_physical_()[:, :, None] * rows[:, None]
+        if rows.shape[1] == 1:
+            return turns.mul_(rows.conj()).sum(0, True).conj()[:, :, None]
+        by_frequency = (
+            turns.permute(2, 1, 0).contiguous() @ rows.permute(2, 0, 1).conj().contiguous()
+        )
+        return by_frequency.permute(1, 2, 0).conj()[None]
 
     def energy(self, signals: Tensor, precision: Tensor) -> Tensor:
         """``‖g θ‖²`` under a ``precision (..., C, F)``; broadcasts to ``(..., K, G)``."""

@@ -92,10 +92,6 @@ class RowNoise(Part):
         """About the plain variance of the rows' noise, over the variance that is fitted."""
         return 1.0
 
-    def misfit(self, distance: Tensor, norm: Tensor) -> Tensor:
-        """How badly rows of this squared ``norm`` are explained, at this squared ``distance``."""
-        return distance
-
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """The noise levels of ``count`` rows."""
         return np.ones(count)

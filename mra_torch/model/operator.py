@@ -95,7 +95,7 @@ class Mask(Operator):
         squares = rfft(fine.square(), norm="forward") * degrees_of_freedom(
             fine.shape[-1], fine.device
         )
-        return group.correlate(masks, squares[..., : group.d + 1])
+        return group.correlator(squares[..., : group.d + 1])(masks)
 
     def normal(
         self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise
@@ -133,7 +133,9 @@ class Batch:
         """Nearly equal runs of at most this many rows."""
         parts = -(-len(self) // most)
         for i in range(parts):
-            yield self[len(self) * i // parts : len(self) * (i + 1) // parts]
+            yield (
+                self if parts == 1 else self[len(self) * i // parts : len(self) * (i + 1) // parts]
+            )
 
     @staticmethod
     def joined(batches: Sequence["Batch"]) -> "Batch":

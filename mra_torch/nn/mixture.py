@@ -12,10 +12,12 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model.group import Shifts
+from mra_torch.model.gain import Gain
+from mra_torch.model.group import ShiftDistribution, Shifts
 from mra_torch.model.mixture import Model
-from mra_torch.model.noise import Noise
-from mra_torch.model.operator import Batch
+from mra_torch.model.noise import Noise, RowNoise
+from mra_torch.model.operator import Batch, Operator
+from mra_torch.model.prior import Prior
 from mra_torch.nn.layer import RowLayer, spectrum
 from mra_torch.results.result import Result
 
@@ -99,10 +101,13 @@ class Mixture(RowLayer):
         dof = degrees_of_freedom(d, x.device).to(dtype).expand(len(scale), -1)
         weights = self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny)
         group = Shifts(d) if self.oversample == 1 else FractionalShifts(d, self.oversample * d)
-        model = Model(spectrum((signals - offset) * scale), weights, group, Noise(dof.sign(), dof))
+        # torch.compile cannot trace a dataclass's defaults.
+        parts = Noise(dof.sign(), dof), ShiftDistribution(), Gain(), RowNoise(), Prior()
+        model = Model(spectrum((signals - offset) * scale), weights, group, *parts)
+        batch = Batch(spectrum((rows - offset) * scale), Operator())
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             likelihood = Likelihood(model, dtype)
-            joint = likelihood.joint(likelihood.project(Batch(spectrum((rows - offset) * scale))))
+            joint = likelihood.joint(likelihood.terms(likelihood.project(batch)))
         constant = (joint.constant - d * log_sigma.sum()).to(dtype)
         return joint.logits.reshape(*leading, *joint.logits.shape[1:]), constant.reshape(leading)
 

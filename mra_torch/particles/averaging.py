@@ -57,7 +57,7 @@ def full_statistics(
     )
     size = compressed.chunk_size
     return full.summed(
-        (full.project(whole), compressed.e_step(compressed.project(short)))
+        (full.project(whole), compressed.e_step(compressed.terms(compressed.project(short))))
         for pair in pairs
         for short, whole in zip(*(x.split(size) for x in pair), strict=True)
     )

@@ -36,7 +36,10 @@ def rim_noise(covariances: Tensor, basis: FourierBessel) -> Tensor:
 
 def second_moments(coefficients: Tensor) -> Tensor:
     """``(M, Q, Q)``, summed over ``(n, Q, M)``. The real part is that of mirrored images too."""
-    parts = torch.view_as_real(coefficients).permute(2, 1, 0, 3).flatten(2)
+    parts = torch.view_as_real(coefficients.flatten(1).T.contiguous()).view(
+        *coefficients.shape[1:], -1
+    )
+    parts = parts.transpose(0, 1)
     return (parts @ parts.mT).double()
 
 

@@ -40,17 +40,15 @@ def scorer(model: Model) -> Score:
     likelihood = Likelihood(replace(model, row_noise=RowNoise()))
 
     def score(batch: Batch) -> Tensor:
-        chunks = likelihood.chunks([batch])
-        return torch.cat(
-            [likelihood.e_step(x).log_likelihood + likelihood.norm(x) / 2 for x in chunks]
-        )
+        found = map(likelihood.terms, likelihood.chunks([batch]))
+        return torch.cat([likelihood.e_step(x).log_likelihood + x.norm / 2 for x in found])
 
     return score
 
 
 def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, Tensor, Tensor]:
     """Labels, shifts and class probabilities."""
-    responsibilities = likelihood.e_step(chunk).responsibilities
+    responsibilities = likelihood.e_step(likelihood.terms(chunk)).responsibilities
     probabilities = responsibilities.sum(2)
     labels = probabilities.argmax(1)
     within = responsibilities[torch.arange(len(labels), device=labels.device), labels]

@@ -13,7 +13,7 @@ from mra_torch.core.devices import generator, normal
 from mra_torch.data.rows import Rows
 from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import statistics
-from mra_torch.likelihood.em import pilot_em
+from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.model.mixture import Model, silent
 from mra_torch.model.noise import Noise
@@ -31,6 +31,9 @@ FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
+# Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
+# a pass, but over no more than this share of the rows.
+MOST_PILOTS, WARM_SHARE = 16, 1 / 8
 
 
 def _is_alignable(model: Model) -> bool:
@@ -126,6 +129,9 @@ class Starts:
         if band.d < self.null.d:
             model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
         model = self.assumptions.tightened(model, pilot)
+        further = self.rows.sample[: min(MOST_PILOTS * size, int(WARM_SHARE * self.rows.count))]
+        if generalises and not self.hard and len(further) > 2 * size:
+            model = minibatch_em(model.regridded(coarse=True), further.split(2 * size), 1.0, report)
         report(model, None)
         return model, generalises
 

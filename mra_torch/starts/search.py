@@ -52,7 +52,9 @@ class Search:
     def grow(self, model: Model, extra: int) -> Model:
         """Add ``extra`` classes, each between a row and the class that now explains it."""
         likelihood = Likelihood(replace(model, row_noise=RowNoise()))
-        misfit = model.row_noise.misfit(*likelihood.distances(self.pilot))
+        expected = likelihood.expected(self.pilot)
+        # Where rows have scales of their own, the most distant would only be the loudest.
+        misfit = expected.distance / (expected.norm if model.scales_rows else 1)
         ranked = misfit.argsort(descending=True).cpu().numpy()
         # The worst rows find a rare class; ordinary ones split a class that holds two.
         worst = self.random.permutation(ranked[: max(len(ranked) // RARE, extra)])[: extra // 2]
