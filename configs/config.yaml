@@ -20,6 +20,7 @@ model:
   shift_distribution: auto # uniform | learned
   row_noise: auto # equal | varying
   baseline: auto # none | per_row
+  gain: auto # equal | varying
   junk: auto # keep
   prior: auto # none
   spare_classes: auto # keep

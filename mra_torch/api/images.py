@@ -30,6 +30,7 @@ SAMPLE_IMAGES, SAMPLE_PER_CLASS = 20_000, 500
 # The basis fixes the first two, and a power law in the angular frequency would mean nothing. Views
 # form a continuum, so two classes that are nearly the same are both real.
 FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none", "spare_classes": "keep"}
+FIXED |= {"gain": "equal"}  # The averages are plain ones.
 
 
 def recover_images(

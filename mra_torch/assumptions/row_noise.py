@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.base import TEST_ROWS, Assumption, Revision
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model.gain import Terms
@@ -95,22 +95,3 @@ class EqualRowNoise(Assumption):
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
         return _estimated(model, pilot)
-
-    def finished(self, model: Model) -> Model:
-        """Scale each signal to its rows' plain average, if weighting them by noise has biased it.
-
-        It has when a row's gain scales its signal along with its noise: quiet rows are then faint.
-        """
-        if not _dispersion(model):
-            return model
-        likelihood, masses, excesses = Likelihood(model), [], []
-        for terms in map(likelihood.terms, likelihood.chunks([self.rows.sample[: 4 * TEST_ROWS]])):
-            excess = terms.cross - terms.energy.to(terms.cross)
-            p = likelihood.e_step(terms).responsibilities
-            masses.append((p * terms.energy.to(p)).sum(2))
-            excesses.append((p * excess).sum(2))
-        mass, excess = torch.cat(masses).double(), torch.cat(excesses).double()
-        significant = excess.sum(0).abs() > SIGNIFICANT * excess.norm(dim=0)
-        gain = significant * excess.sum(0) / mass.sum(0).clamp_min(1e-300)
-        factor = 1 + gain[:, None, None] * model.noise.dof.sign()
-        return replace(model, signals=model.signals * factor)
