@@ -13,6 +13,7 @@ from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model.gain import Gain, Terms
 from mra_torch.model.mixture import Model
+from mra_torch.model.noise import RowNoise
 from mra_torch.model.operator import Batch
 from mra_torch.model.statistics import Statistics
 
@@ -97,29 +98,43 @@ class EqualGain(Assumption):
 
         Weighting rows by their noise biases the scale if quiet rows are faint too.
         """
-        if isinstance(model.gain, NormalGain):
-            excess, energy, _ = self.rows.total(_excess, model)
-        elif model.scales_rows:
-            excess, energy, squares = _excess([self.rows.sample[: 4 * TEST_ROWS]], model)
-            excess = excess * (excess.abs() > SIGNIFICANT * squares.sqrt())
-        else:
+        if not model.scales_rows:
             return model
-        factor = 1 + (excess / energy.clamp_min(1e-300))[:, None, None] * model.noise.dof.sign()
-        return replace(model, signals=model.signals * factor)
+        sums = _excess([self.rows.sample[: 4 * TEST_ROWS]], model, model.gain)
+        excess, energy, excess_squares, energy_squares = sums
+        if not isinstance(model.gain, NormalGain):
+            return _scaled(
+                model, excess * (excess.abs() > SIGNIFICANT * excess_squares.sqrt()), energy
+            )
+        # That is near enough for the gains' own spread to be known, and for all rows to finish.
+        model, bias = _scaled(model, excess, energy), excess.sum() / energy.sum()
+        variance = (excess_squares.sum() / energy_squares.sum() - bias**2) / (1 + bias) ** 2
+        gain = NormalGain(max(float(variance), 1e-12))
+        return _scaled(model, *self.rows.total(_excess, model, gain)[:2])
 
 
-def _excess(batches: Iterable[Batch], model: Model) -> Tensor:
-    """``(3, K)``: the sums over rows of ``cross − energy``, of the energy, and of the first squared."""
-    likelihood, total = Likelihood(model), model.weights.new_zeros((3, len(model)))
-    for terms in map(likelihood.terms, likelihood.chunks(batches)):
-        energy = terms.energy.to(terms.cross)
-        excess, gain = terms.cross - energy, model.gain.marginalised(terms)[1]
-        p, _, precision, _, _ = likelihood.e_step(terms)
-        if gain is not None:  # Real gains are positive, or faint rows would be matched upside down.
-            p *= torch.special.ndtr(gain[0] * (precision[:, None, None] / gain[1]).sqrt()) + 1e-9
-            p /= p.sum((1, 2), True)
-        excess, energy = (p * excess).sum(2), (p * energy).sum(2)
-        total += torch.stack([excess, energy, excess.square()]).sum(1)
+def _scaled(model: Model, excess: Tensor, energy: Tensor) -> Model:
+    factor = 1 + (excess / energy.clamp_min(1e-300))[:, None, None] * model.noise.dof.sign()
+    return replace(model, signals=model.signals * factor)
+
+
+def _excess(batches: Iterable[Batch], model: Model, gain: Gain) -> Tensor:
+    """``(4, K)``: the sums over rows of ``cross − energy`` and the energy, and of their squares.
+
+    Each row is taken at its own noise level, with a ``gain`` that is positive whatever that level.
+    """
+    own, plain = Likelihood(model), Likelihood(replace(model, row_noise=RowNoise(), gain=gain))
+    total = model.weights.new_zeros((4, len(model)))
+    for terms in map(own.terms, own.chunks(batches)):
+        cross, energy = terms.cross.clone(), terms.energy.to(terms.cross)
+        precision = own.e_step(terms).precision[:, None, None]
+        terms = terms._replace(cross=cross * precision, energy=energy * precision)
+        logits, _, _, moments = plain.joint(terms)
+        if moments is not None:  # Otherwise faint rows would be matched upside down.
+            logits += (torch.special.ndtr(moments[0] * moments[1].rsqrt()) + 1e-9).log()
+        p = logits.flatten(1).softmax(1).view_as(logits)
+        sums = torch.stack([(p * (cross - energy)).sum(2), (p * energy).sum(2)])
+        total += torch.cat([sums, sums.square()]).sum(1)
     return total
 
 

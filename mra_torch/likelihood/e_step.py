@@ -6,7 +6,8 @@ EM, mini-batch EM, Newton's method, `assign`, the image averages and ``nn.Mixtur
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -171,21 +172,29 @@ class Likelihood:
     def summed(self, pairs: Iterable[tuple[Projection, Posterior]]) -> Statistics:
         """The statistics of any number of chunks: float32 inside one, and float64 across them."""
         model, zeros = self.model, self.model.weights.new_zeros
-        cells, signals = (1, len(model), model.group.size), torch.zeros_like(model.signals)[None]
+        cells, signals = zeros((1, len(model), model.group.size)), 0 * model.signals[None]
         sums = [
-            *map(zeros, (1, cells, 1, 1, cells, cells)),
+            zeros(1),
+            cells,
+            zeros(1),
+            zeros(1),
+            cells,
+            cells,
             signals,
-            zeros((1, len(self.precision))),
+            zeros(len(self.precision)),
         ]
-        others = []
+        others: list[
+            Statistics
+        ] = []  # at most one: the total of the rows with operators of their own
         for chunk, posterior in pairs:
             if chunk.operator.shared:
                 sums = list(map(Tensor.add, sums, self._sums(chunk, posterior, per_row=False)))
             else:
                 stats = self._statistics(self._sums(chunk, posterior, per_row=True), chunk.operator)
-                stats = map_tensors(lambda x: x.sum(0, True) + zeros(1), stats)
-                others = [sum(others, stats)]
-        total = sum(others, self._statistics(sums, Operator()))
+                others = [
+                    reduce(add, others, map_tensors(lambda x: x.sum(0, True) + zeros(1), stats))
+                ]
+        total = reduce(add, others, self._statistics(sums, Operator()))
         total = replace(total, curvature=total.curvature.expand_as(total.residual))
         return map_tensors(lambda x: x[0], total)
 
