@@ -8,6 +8,7 @@ from mra_torch.assumptions.options import Options
 from mra_torch.assumptions.registry import ASSUMPTIONS
 from mra_torch.core import limits
 from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_count
 from mra_torch.invariants.moments import Moments
 from mra_torch.invariants.tables import table
 from mra_torch.moments.search import identifiable_classes
@@ -33,13 +34,11 @@ def check_classes(num_classes: Any) -> int | None:
     """``None`` for "auto"."""
     if isinstance(num_classes, str) and num_classes == "auto":
         return None
-    return limits.check_count(
-        "num_classes, unless it is 'auto',", num_classes, 1, limits.MAX_CLASSES
-    )
+    return check_count("num_classes, unless it is 'auto',", num_classes, 1, limits.MAX_CLASSES)
 
 
 def check_seed(seed: Any) -> int:
-    return limits.check_count("seed", seed, -(2**63), 2**64)
+    return check_count("seed", seed, -(2**63), 2**64)
 
 
 def check_shape(name: str, shape: tuple[int, ...], is_complex: bool) -> tuple[int, int]:
@@ -47,11 +46,9 @@ def check_shape(name: str, shape: tuple[int, ...], is_complex: bool) -> tuple[in
     if len(shape) not in (2, 3):
         raise InputError(f"Expected {name} to have shape (n, d) or (n, C, d), got {shape}.")
     channels, d = (shape[1] if len(shape) == 3 else 1) * (1 + is_complex), shape[-1]
-    limits.check_count(f"The number of samples in each row of {name}", d, 2, limits.MAX_LENGTH)
-    limits.check_count(f"The number of channels of {name}", channels, 1, limits.MAX_CHANNELS)
-    limits.check_count(
-        f"Channels × samples in each row of {name}", channels * d, 2, limits.MAX_LENGTH
-    )
+    check_count(f"The number of samples in each row of {name}", d, 2, limits.MAX_LENGTH)
+    check_count(f"The number of channels of {name}", channels, 1, limits.MAX_CHANNELS)
+    check_count(f"Channels × samples in each row of {name}", channels * d, 2, limits.MAX_LENGTH)
     return channels, d
 
 
@@ -97,9 +94,7 @@ def check_feasible(
     """Refuse more classes than the method can identify, and jobs too large for it."""
     classes, size = num_classes or 1, channels * d
     if method not in ONE_PASS:
-        limits.check_count(
-            "Classes × channels × samples", classes * size, 1, limits.MAX_TEMPLATE_VALUES
-        )
+        check_count("Classes × channels × samples", classes * size, 1, limits.MAX_TEMPLATE_VALUES)
         return
     if num_classes is None and method != "moments":
         raise InputError(

@@ -14,6 +14,7 @@ from mra_torch.core.limits import MAX_BOX, MAX_CROP, check_count, check_memory
 from mra_torch.core.tensors import moved
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.source import Source, as_source
+from mra_torch.images.bessel import fourier_bessel
 from mra_torch.images.geometry import resample
 from mra_torch.particles.classification import Classifier, Views
 from mra_torch.particles.report import final_result, preview
@@ -23,14 +24,14 @@ from mra_torch.results.result import Result
 from mra_torch.results.summary import Request
 from mra_torch.uncertainty.outcome import Outcome
 
-SMALLEST_BOX = 12
-FEWEST_PER_CLASS = 5
+SMALLEST_BOX = 12  # The basis then has about 60 functions.
+FEWEST_PER_CLASS = 5  # Fewer leave no residual to learn the noise from.
 # Classes are learnt on a random sample, which this holds to about 1 GB; the averages use all.
 SAMPLE_IMAGES, SAMPLE_PER_CLASS = 20_000, 500
 # The basis fixes the first two, and a power law in the angular frequency would mean nothing. Views
 # form a continuum, so two classes that are nearly the same are both real.
 FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none", "spare_classes": "keep"}
-FIXED |= {"gain": "equal"}  # The averages are plain ones.
+FIXED |= {"gain": "equal"}  # Offsets and blurred classes would read as gains.
 
 
 def recover_images(
@@ -83,19 +84,23 @@ def recover_images(
     size = 14.0 * count * crop**2 + 3.0 * detail**4
     check_memory(f"Classifying {source.name}", size, device, "Lower crop or detail.")
     settings = Settings(Options.of(options, **FIXED), checks.check_seed(seed))
-    request = Request("likelihood", classes, source.dtype, source.device, CHOICES.keys() - FIXED)
+    decided = {x for x in CHOICES if getattr(settings.options, x) != FIXED.get(x)}
+    request = Request("likelihood", classes, source.dtype, source.device, decided)
     ranks = Ranks(source, device, group, monitor.on_read)
 
     def classify() -> tuple[Outcome, PixelBasis]:
         sample, pixels = sample_images(source, count, crop, device, settings, monitor.on_read)
         _check_count(source, len(sample), classes)
-        stack, views = Stack.of(sample, pixels), None
+        views = None
         if start is not None:
             used = slice(start.model.num_classes)
             known = resample(levelled(start.signals[used].to(device))[0] / pixels.scale, crop)
-            views = Views(stack.basis(known.float()), start.weights[used].to(device))
+            views = Views(
+                fourier_bessel(crop, device)(known.float()), start.weights[used].to(device)
+            )
         watch = partial(preview, monitor, request, len(sample))
-        return Classifier(settings, empty_picks, watch).run(stack, classes, centring, views)
+        classifier = Classifier(settings, empty_picks, watch)
+        return classifier.run(Stack.of(sample, pixels), classes, centring, views)
 
     with torch.no_grad(), full_precision():
         result = ranks.run(lambda: final_result(ranks, monitor, request, detail, *classify()))

@@ -21,8 +21,7 @@ from mra_torch.data.rows import SourceRows, sample_size
 from mra_torch.data.source import as_source
 from mra_torch.invariants.corrections import add_constant, rescale
 from mra_torch.invariants.moments import Moments
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR
+from mra_torch.model import NOISE_FLOOR, Model
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.results.progress import Callback, Monitor
 from mra_torch.results.result import Result
@@ -79,12 +78,8 @@ def recover(
     if isinstance(observations, Moments):
         checks.check_moments(observations, method, classes, checked)
         source, channels, d = None, observations.table.channels, observations.d
-        name, count, dtype, home = (
-            "the Moments",
-            observations.count,
-            torch.float64,
-            observations.sums.device,
-        )
+        name, count = "the Moments", observations.count
+        dtype, home = torch.float64, observations.sums.device
     else:
         source = as_source(observations)
         channels, d = checks.check_shape(source.name, source.shape, source.is_complex)

@@ -24,17 +24,14 @@ def _columns(
     found: Assignment, start: int, origins: list[str] | None
 ) -> dict[str, tuple[str, Any]]:
     """By heading: the format and the values."""
-    columns = {
-        "row": ("%d", range(start, start + len(found.labels))),
-        "label": ("%d", found.labels.tolist()),
-    }
+    rows = range(start, start + len(found.labels))
+    columns = {"row": ("%d", rows), "label": ("%d", found.labels.tolist())}
     shifts = ("%.4f" if found.shifts.is_floating_point() else "%d", found.shifts.tolist())
     if found.offsets is None:
         columns["shift"] = shifts
     else:
-        columns |= {"angle": shifts} | {
-            f"offset_{axis}": ("%.2f", found.offsets[:, i].tolist()) for i, axis in enumerate("yx")
-        }
+        y, x = found.offsets.T.tolist()
+        columns |= {"angle": shifts, "offset_y": ("%.2f", y), "offset_x": ("%.2f", x)}
     columns["probability"] = ("%.4f", (found.probabilities.amax(1) * (found.labels >= 0)).tolist())
     return columns if origins is None else columns | {"source": ("%s", map(as_text, origins))}
 
@@ -68,5 +65,6 @@ def write_assignments(
                 break
     if write_star:
         with atomic(folder / "assignments.star") as path:
-            write_star(Assignment.joined(kept), path)
+            found = Assignment.joined(kept)
+            write_star(path, found.labels, found.shifts, found.probabilities, found.offsets)
     return counts.tolist()

@@ -1,7 +1,6 @@
 """What TensorBoard shows. All stages share one step axis."""
 
 import math
-import textwrap
 import threading
 import time
 from collections.abc import Iterable
@@ -17,7 +16,8 @@ from mra_torch.app.problem import Comparison, Problem
 from mra_torch.results.progress import Progress
 from mra_torch.results.result import Result
 
-# Between the ends of stages, pictures may take this many seconds plus this share of the run.
+# Between the ends of stages, pictures may take this many seconds plus this share of the run,
+# so that watching never costs much.
 FREE_SECONDS, FREE_SHARE = 0.4, 0.1
 MAIN_SETTINGS = ("data.d", "data.n", "data.sigma", "method", "num_classes", "seed", "sigma")
 
@@ -58,9 +58,7 @@ class Board:
 
     def text(self, tag: str, text: str) -> None:
         """Indented, so that Markdown takes all of it, file names included, as plain text."""
-        self.writer.add_text(
-            tag, textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True), self.step
-        )
+        self.writer.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), self.step)
 
     def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
         self.writer.add_hparams(settings, metrics, run_name=".")
@@ -81,9 +79,7 @@ class Board:
         objective = math.nan if event.objective is None else event.objective
         self.scalars({f"objective/{event.stage}": objective, "stage": len(self.stages)}, self.step)
         # The first time that a stage ends is always pictured; choosing K ends them many times.
-        first_end = (
-            event.stage_finished and sum(name == event.stage for name, _ in self.stages) == 1
-        )
+        first_end = event.stage_finished and [x for x, _ in self.stages].count(event.stage) == 1
         picture = first_end or self.spent < FREE_SECONDS + FREE_SHARE * (start - self.began)
         comparison = problem.compare(event.result) if picture or not problem.is_images else None
         self._estimate(event.result, comparison)
@@ -103,12 +99,8 @@ class Board:
             self.scalars({"criterion/bic_by_classes": value}, count)
         for tag, figure in figures.items():
             self.figure(tag, figure)
-        self.text(
-            "stages",
-            "\n".join(
-                f"{i}: {name}, from step {step}" for i, (name, step) in enumerate(self.stages, 1)
-            ),
-        )
+        lines = (f"{i}: {name}, from step {step}" for i, (name, step) in enumerate(self.stages, 1))
+        self.text("stages", "\n".join(lines))
 
     def close(self) -> None:
         self.writer.close()

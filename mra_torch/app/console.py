@@ -14,12 +14,7 @@ from mra_torch.results.result import Result
 
 WORDS = {assumption.option: assumption.words for assumption in ASSUMPTIONS}
 WORDS["centring"] = {"never": "particles taken as centred", "always": "particles re-centred"}
-FAULT_WORDS = {
-    "not_finite": "with NaN or Inf",
-    "dead": "constant",
-    "junk": "junk",
-    "empty": "empty picks",
-}
+FAULT_WORDS = {"not_finite": "with NaN or Inf", "dead": "constant", "empty": "empty picks"}
 
 
 class Bars:
@@ -33,25 +28,13 @@ class Bars:
         if event.stage != self.stage:
             self.close()
             self.stage, self.steps = event.stage, 0
-            self.bar = tqdm(
-                total=100,
-                desc=f"{event.stage:<11}",
-                bar_format="{desc} |{bar:24}| {elapsed}{postfix}",
-                mininterval=0.2,
-                miniters=0,
-            )
+            form = f"{event.stage:<11}" + " |{bar:24}| {elapsed}{postfix}"
+            self.bar = tqdm(total=100, bar_format=form, mininterval=0.2, miniters=0)
         if event.objective is not None:
             self.steps += 1
-            self.bar.set_postfix_str(
-                f"step {self.steps}, objective {event.objective:.6g}", refresh=False
-            )
-        share = (
-            1
-            if event.stage_finished
-            else 1 - 0.85**self.steps
-            if event.read is None
-            else event.read
-        )
+            self.bar.set_postfix_str(f"step {self.steps}, objective {event.objective:.6g}", False)
+        share = 1 - 0.85**self.steps if event.read is None else event.read
+        share = 1 if event.stage_finished else share
         self.bar.update(round(100 * share) - self.bar.n)
 
     def close(self, finished: bool = True) -> None:
@@ -63,34 +46,27 @@ class Bars:
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
     def cell(value: Any) -> str:
-        return (
-            "-"
-            if value is None or value != value
-            else f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-        )
+        if value is None or value != value:
+            return "-"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     cells = [header] + [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(x.rjust(width) for x, width in zip(row, widths, strict=True)) for row in cells
-    )
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
 
 
 def summary_text(
     result: Result, comparison: Comparison | None, notes: list[str], seconds: float
 ) -> str:
     distances = comparison.distances if comparison else [math.nan] * result.num_classes
-    rows = [
-        [k, "spare" if k in result.spare else f"{w:.4f}", distances[k]]
-        for k, w in enumerate(result.weights.tolist())
-    ]
+    weights = ["spare" if k in result.spare else f"{w:.4f}" for k, w in enumerate(result.weights)]
+    rows = [[k, weight, distances[k]] for k, weight in enumerate(weights)]
     width = 3 if comparison else 2
     levels = [result.sigma] if isinstance(result.sigma, float) else result.sigma.tolist()
     aside = ", ".join(
-        f"{count:,} {FAULT_WORDS[name]}" for name, count in result.set_aside.items() if count
+        f"{n:,} {FAULT_WORDS.get(why, why)}" for why, n in result.set_aside.items() if n
     )
+    criteria = ", ".join(f"{count}: {value:+,.0f}" for count, value in result.criteria.items())
     facts = {
         "Verdict": result.verdict,
         "Predicted error": f"{result.predicted_error:.3g}",
@@ -99,18 +75,14 @@ def summary_text(
         "Used": f"{result.count:,} observations, by method={result.method}, in {seconds:.2f} s",
         "Set aside": aside,
         "Model": "; ".join(WORDS[name][value] for name, value in result.decisions.items()),
-        "BIC by classes": ", ".join(
-            f"{count}: {value:+,.0f}" for count, value in result.criteria.items()
-        ),
+        "BIC by classes": criteria,
     }
     lines = [f"{name + ':':<17}{value}" for name, value in facts.items() if value]
-    return "\n".join(
-        [table(["class", "weight", "ρ"][:width], [row[:width] for row in rows]), "", *lines, *notes]
-    )
+    classes = table(["class", "weight", "ρ"][:width], [row[:width] for row in rows])
+    return "\n".join([classes, "", *lines, *notes])
 
 
 def where_to_look(folder: Path, sweep: Path | None, board: bool = True) -> str:
-    watch = (
-        f"\nTensorBoard:     tensorboard --logdir {shlex.quote(str((sweep or folder).absolute()))}"
-    )
+    logs = shlex.quote(str((sweep or folder).absolute()))
+    watch = f"\nTensorBoard:     tensorboard --logdir {logs}"
     return f"\nRun folder:      {folder}" + watch * board

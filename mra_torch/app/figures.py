@@ -12,7 +12,7 @@ from mra_torch.basis.pixels import PixelBasis
 from mra_torch.core.tensors import as_channels
 from mra_torch.results.result import Result
 
-MOST_PANELS, MOST_CHANNELS, MOST_IMAGES = 12, 4, 100
+MOST_PANELS, MOST_CHANNELS, MOST_IMAGES = 12, 4, 100  # more cannot be read
 BAND = 1.96  # standard errors, for a 95% interval
 
 
@@ -28,11 +28,8 @@ def pixels(figure: Figure) -> np.ndarray:
 
 
 def _title(result: Result, comparison: Comparison | None, shown: int) -> str:
-    parts = [
-        result.stage
-        if not result.finished
-        else f"{result.method}: {result.verdict.replace('_', ' ')}"
-    ]
+    verdict = f"{result.method}: {result.verdict.replace('_', ' ')}"
+    parts = [verdict if result.finished else result.stage]
     parts += [f"predicted error {result.predicted_error:.2%}"] if result.finished else []
     parts += [f"error {comparison.error:.2%}"] if comparison else []
     parts += [f"{shown} of {result.num_classes} classes"] if shown < result.num_classes else []
@@ -40,9 +37,8 @@ def _title(result: Result, comparison: Comparison | None, shown: int) -> str:
 
 
 def _label(result: Result, k: int) -> str:
-    return f"class {k}: " + (
-        "spare" if k in result.spare else f"weight {float(result.weights[k]):.3f}"
-    )
+    weight = "spare" if k in result.spare else f"weight {float(result.weights[k]):.3f}"
+    return f"class {k}: {weight}"
 
 
 def signals_figure(result: Result, comparison: Comparison | None) -> Figure:
@@ -55,29 +51,21 @@ def signals_figure(result: Result, comparison: Comparison | None) -> Figure:
     height = 1.6 * rows + 1.3
     figure = canvas(7 if columns == 1 else 11, height, tidy=False)
     figure.subplots_adjust(0.1 / columns, 0.85 / height, 0.98, 1 - 0.65 / height, 0.15, 0.45)
-    signals, stderr = (
-        as_channels(x.cpu())[:, :MOST_CHANNELS].numpy() for x in (result.signals, result.stderr)
-    )
+    signals = as_channels(result.signals.cpu())[:, :MOST_CHANNELS].numpy()
+    stderr = as_channels(result.stderr.cpu()).numpy()
     for k in range(count):
         axes = figure.add_subplot(rows, columns, k + 1)
         truth = comparison.truths[k] if comparison else None
         for c, values in enumerate(signals[k]):
             name = "recovered" if len(signals[k]) == 1 else f"channel {c}"
             if truth is not None:
-                axes.plot(
-                    as_channels(truth[None])[0, c], color="0.75", lw=4, label="truth" * (c == 0)
-                )
+                known = as_channels(truth[None])[0, c]
+                axes.plot(known, color="0.75", lw=4, label="truth" * (c == 0))
             if result.finished:
                 spread = BAND * stderr[k, c % len(stderr[k])]
+                band, label = (values - spread, values + spread), "95% interval" * (c == 0)
                 axes.fill_between(
-                    range(len(values)),
-                    values - spread,
-                    values + spread,
-                    color=f"C{c}",
-                    alpha=0.3,
-                    lw=0,
-                    zorder=2,
-                    label="95% interval" * (c == 0),
+                    range(len(values)), *band, color=f"C{c}", alpha=0.3, lw=0, zorder=2, label=label
                 )
             axes.plot(values, color=f"C{c}", lw=1.2, label=name)
         rho = f", ρ = {comparison.distances[k]:.3g}" if comparison and truth is not None else ""
@@ -86,9 +74,8 @@ def signals_figure(result: Result, comparison: Comparison | None) -> Figure:
         axes.yaxis.set_major_locator(MaxNLocator(3))
         axes.margins(x=0.01)
         axes.set_xlabel("sample" * (k >= count - columns))
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="lower center", ncols=6, frameon=False
-    )
+    entries = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="lower center", ncols=6, frameon=False)
     figure.suptitle(_title(result, comparison, count), y=1 - 0.1 / height)
     return figure
 
@@ -112,12 +99,9 @@ def _images_figure(result: Result, comparison: Comparison | None) -> Figure:
 def diagnostics_figure(result: Result) -> Figure:
     """How far to trust each frequency, and whatever else was learnt: noise colour, shifts, K."""
     model, images = result.model, isinstance(result.basis, PixelBasis)
-    wanted = [
-        True,
-        result.decisions["noise"] == "coloured" and not images,
-        result.decisions.get("shift_distribution") == "learned",
-        bool(result.criteria),
-    ]
+    coloured = result.decisions["noise"] == "coloured" and not images
+    learned = result.decisions.get("shift_distribution") == "learned"
+    wanted = [True, coloured, learned, bool(result.criteria)]
     figure = canvas(4.6 * sum(wanted) + 1, 3.4)
     panels = iter(figure.subplots(1, sum(wanted), squeeze=False)[0])
     shown = range(min(model.num_classes, 10))
@@ -127,9 +111,8 @@ def diagnostics_figure(result: Result) -> Figure:
         snr = result.snr[k, 1:].cpu().clamp(1e-2, 1e12)
         axes.semilogy(range(1, len(snr) + 1), snr, label=f"class {k}")
     axes.axhline(1, color="0.5", ls=":")
-    axes.set(
-        title="Signal to noise of the estimate", xlabel=f"cycles per {'box' if images else 'row'}"
-    )
+    unit = "box" if images else "row"
+    axes.set(title="Signal to noise of the estimate", xlabel=f"cycles per {unit}")
     axes.legend(fontsize=8, ncols=1 + len(shown) // 6, frameon=False)
     if wanted[1]:
         axes, noise = next(panels), model.noise.variance[:MOST_CHANNELS, 1:].cpu()
@@ -138,11 +121,8 @@ def diagnostics_figure(result: Result) -> Figure:
     if wanted[2]:
         axes, shifts = next(panels), np.arange(model.d) - model.d // 2
         for k in shown:
-            axes.step(
-                shifts * (360 / model.d if images else 1),
-                result.shift_distribution[k].cpu()[shifts],
-                where="mid",
-            )
+            shares = result.shift_distribution[k].cpu()[shifts]
+            axes.step(shifts * (360 / model.d if images else 1), shares, where="mid")
         axes.set(title="Shift distribution", xlabel="degrees" if images else "samples")
     if wanted[3]:
         axes = next(panels)

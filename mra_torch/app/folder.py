@@ -17,20 +17,9 @@ from mra_torch.core.files import atomic
 from mra_torch.results.result import Result
 
 CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
-OUTPUTS = (
-    CONFIG,
-    SUMMARY,
-    "result.npz",
-    "signals.npy",
-    "weights.npy",
-    "assignments.csv",
-    "signals.png",
-    "diagnostics.png",
-    "classes.mrcs",
-    "classes.png",
-    "assignments.star",
-    "figure.png",
-)
+RESULTS = ("result.npz", "signals.npy", "weights.npy", "classes.mrcs")
+FIGURES = ("signals.png", "diagnostics.png", "classes.png", "figure.png")
+OUTPUTS = (CONFIG, SUMMARY, *RESULTS, "assignments.csv", "assignments.star", *FIGURES)
 
 
 @contextmanager
@@ -74,9 +63,8 @@ def _plain(value: Any) -> Any:
 
 def write_summary(folder: Path, content: dict[str, Any]) -> None:
     with atomic(folder / SUMMARY) as path:
-        path.write_text(
-            json.dumps(_plain({"version": __version__} | content), indent=2) + "\n", "utf-8"
-        )
+        text = json.dumps(_plain({"version": __version__} | content), indent=2)
+        path.write_text(text + "\n", "utf-8")
 
 
 def write_figure(path: Path, figure: Figure) -> None:

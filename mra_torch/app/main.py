@@ -34,11 +34,10 @@ def check_arguments(arguments: list[str]) -> None:
         if value := settings.get(key):
             try:
                 override = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
-                plain = (
-                    sweeping
-                    if override.is_sweep_override()
-                    else not isinstance(override.value(), list | dict)
+                is_text = override.is_sweep_override() or not isinstance(
+                    override.value(), list | dict
                 )
+                plain = is_text and (sweeping or not override.is_sweep_override())
             except (OverrideParseException, HydraException):
                 plain = False
             if not plain:
@@ -88,26 +87,20 @@ def main() -> None:
     try:
         check_arguments(sys.argv[1:])
         if torchrun.rank():  # Only the first rank has a run folder.
-            sys.argv = [x for x in sys.argv if not x.startswith("hydra.run.dir=")] + [
-                "hydra.run.dir=."
-            ]
+            sys.argv = [x for x in sys.argv if not x.startswith("hydra.run.dir=")]
+            sys.argv.append("hydra.run.dir=.")
         hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(130)
     except (MRAError, HydraException, OmegaConfBaseException) as error:
-        lines = [
-            line
-            for line in str(error).splitlines()
-            if not line.startswith(("To append", "See https", "Config search", "\tprovider"))
-        ]
+        noise = ("To append", "See https", "Config search", "\tprovider")
+        lines = [line for line in str(error).splitlines() if not line.startswith(noise)]
         hint = "\nSee --help for the settings." * isinstance(error, HydraException)
         sys.exit("Error: " + "\n".join(lines).strip() + hint)
     except OSError as error:
-        sys.exit(
-            f"Error: Cannot write {error.filename or 'the run folder'}: {error.strerror or error}."
-        )
+        name = error.filename or "the run folder"
+        sys.exit(f"Error: Cannot write {name}: {error.strerror or error}.")
     except (MemoryError, torch.OutOfMemoryError):
-        sys.exit(
-            "Error: The job ran out of memory. Use fewer classes or shorter rows, or another device."
-        )
+        advice = "Use fewer classes or shorter rows, or another device."
+        sys.exit(f"Error: The job ran out of memory. {advice}")

@@ -46,27 +46,17 @@ class Problem:
             return None
         signals, truth = result.signals[: result.model.num_classes].cpu(), self.truth.cpu()
         if self.is_images:
-            found, laid = (
-                match_images(
-                    signals, truth, translations=result.decisions.get("centring") == "always"
-                ),
-                truth,
-            )
+            moved = result.decisions.get("centring") == "always"
+            found, laid = match_images(signals, truth, translations=moved), truth
         else:
             centred = self.centred or result.decisions.get("baseline") == "per_row"
             means = signals.mean(-1, True) * centred
             truth = truth - truth.mean(-1, True) * centred
-            found = match(
-                signals - means,
-                truth,
-                fractional=self.fractional or result.decisions["shifts"] == "fractional",
-            )
+            fractional = self.fractional or result.decisions["shifts"] == "fractional"
+            found = match(signals - means, truth, fractional=fractional)
             back = -found.shifts.reshape(-1, *[1] * (truth.ndim - 2))
-            laid = (
-                shift(truth.real, back) + 1j * shift(truth.imag, back)
-                if truth.is_complex()
-                else shift(truth, back)
-            )
+            laid = shift(truth.real, back)
+            laid = laid + 1j * shift(truth.imag, back) if truth.is_complex() else laid
             laid = laid + means[found.order]
         distances: list[float] = [math.nan] * result.num_classes
         truths: list[Tensor | None] = [None] * result.num_classes
@@ -80,13 +70,8 @@ class Problem:
 
 def _true_classes(data: SimulatedData | ParticleData, asked: Any) -> int | None:
     asked = None if asked is None else check_classes(asked)
-    return (
-        data.num_classes
-        if data.num_classes is not None
-        else len(data.weights)
-        if data.weights
-        else asked
-    )
+    implied = len(data.weights) if data.weights else asked
+    return implied if data.num_classes is None else data.num_classes
 
 
 def load_problem(config: Config, device: torch.device) -> Problem:
@@ -94,32 +79,22 @@ def load_problem(config: Config, device: torch.device) -> Problem:
     if isinstance(data, SimulatedData):
         count = _true_classes(data, asked)
         weights = SHOWCASE_WEIGHTS if count is None else data.weights
-        signals = make_signals(
-            data.signals,
-            len(SHOWCASE_WEIGHTS) if count is None else count,
-            data.d,
-            data.channels,
-            data.seed,
-        )
+        count = len(SHOWCASE_WEIGHTS) if count is None else count
+        signals = make_signals(data.signals, count, data.d, data.channels, data.seed)
         flaws = {field.name: getattr(data, field.name) for field in fields(Flaws)}
         source = Simulation(signals.to(device), data.n, data.sigma, weights, data.seed, **flaws)
-        fractional, centred = (
-            data.fractional or data.signals == "smooth",
-            data.centred or data.baseline > 0,
-        )
-        return Problem(
-            source, asked or len(signals), False, signals * data.units, fractional, centred
-        )
+        fractional = data.fractional or data.signals == "smooth"
+        centred = data.centred or data.baseline > 0
+        return Problem(source, asked or count, False, signals * data.units, fractional, centred)
     if isinstance(data, ParticleData):
         count = _true_classes(data, asked)
         views = particle_views(SHOWCASE_VIEWS if count is None else count, data.size, data.seed)
         flaws = {name: getattr(data, name) for name in ("max_offset", "empty", "noise_correlation")}
-        images = simulate_images(
+        drawn = simulate_images(
             views.to(device), data.n, data.snr, data.weights, data.seed, **flaws
-        ).images
-        return Problem(
-            ArraySource(images, "the simulated particles"), asked or len(views), True, views
         )
+        images = ArraySource(drawn.images, "the simulated particles")
+        return Problem(images, asked or len(views), True, views)
     return _from_files(data, asked, config.assign is None)
 
 
@@ -138,9 +113,7 @@ def _from_files(data: FileData | ImageData, asked: Any, fitting: bool) -> Proble
         raise InputError(
             "Say how many classes to find, with num_classes=<a number> or num_classes=auto."
         )
-    truth = (
-        None
-        if data.truth is None
-        else read_signals(data.truth, source.shape[1:], data.truth_key, layout)
-    )
+    truth = None
+    if data.truth is not None:
+        truth = read_signals(data.truth, source.shape[1:], data.truth_key, layout)
     return Problem(source, asked, isinstance(data, ImageData), truth)

@@ -60,14 +60,8 @@ def solve(
     config: Config, problem: Problem, device: torch.device, group: Any, callback: Callback | None
 ) -> Result:
     start = None if config.start is None else load(config.start)
-    shared = {
-        "seed": config.seed,
-        "device": device,
-        "callback": callback,
-        "start": start,
-        "group": group,
-    }
-    shared |= asdict(config.model)
+    shared: dict[str, Any] = asdict(config.model) | {"seed": config.seed, "start": start}
+    shared |= {"device": device, "callback": callback, "group": group}
     if not problem.is_images:
         return recover(problem.source, problem.num_classes, config.sigma, config.method, **shared)
     if config.method != "likelihood" or config.sigma is not None:
@@ -81,22 +75,17 @@ def _label(
     result: Result, problem: Problem, folder: Path, device: torch.device, most: int
 ) -> list[int]:
     with closing(Bars()) as bars:
-        return write_assignments(
-            folder,
-            result,
-            problem.source,
-            device,
-            most,
-            lambda share: bars(Progress("labelling", 0, read=share)),
-        )
+
+        def on_read(share: float) -> None:
+            bars(Progress("labelling", 0, read=share))
+
+        return write_assignments(folder, result, problem.source, device, most, on_read)
 
 
 def _label_only(result: Result, problem: Problem, folder: Path, device: torch.device) -> None:
     aside, *counts = _label(result, problem, folder, device, len(problem.source))
-    files.write_summary(
-        folder,
-        {"finished": True, "counts": counts, "set_aside": aside, "notes": problem.source.notes},
-    )
+    content = {"finished": True, "counts": counts, "set_aside": aside}
+    files.write_summary(folder, content | {"notes": problem.source.notes})
     rows: list[list[Any]] = [*map(list, enumerate(counts)), ["set aside", aside]]
     print(table(["class", "observations"], rows), *problem.source.notes, sep="\n")
 
@@ -107,13 +96,8 @@ class Training:
     def __init__(
         self, config: Config, problem: Problem, folder: Path, device: torch.device, board: Board
     ) -> None:
-        self.config, self.problem, self.folder, self.device, self.board = (
-            config,
-            problem,
-            folder,
-            device,
-            board,
-        )
+        self.config, self.problem, self.folder = config, problem, folder
+        self.device, self.board = device, board
         self.bars, self.watching = Bars(), 0.0
 
     def _watch(self, event: Progress) -> None:
@@ -137,18 +121,14 @@ class Training:
         except BaseException:
             self.bars.close(finished=False)
             if (folder / "result.npz").exists():
-                print(
-                    f"The last finished stage is in {folder / 'result.npz'}; start=<that "
-                    "file> goes on from it."
-                )
+                saved = folder / "result.npz"
+                print(f"The last finished stage is in {saved}; start=<that file> goes on from it.")
             raise
         self.bars.close()
         seconds, comparison = time.perf_counter() - start - self.watching, problem.compare(result)
         files.write_result(folder, result)
-        figures = {
-            "signals": signals_figure(result, comparison),
-            "diagnostics": diagnostics_figure(result),
-        }
+        figures = {"signals": signals_figure(result, comparison)}
+        figures["diagnostics"] = diagnostics_figure(result)
         for name, figure in figures.items():
             files.write_figure(folder / f"{name}.png", figure)
         if problem.is_images:
@@ -163,17 +143,13 @@ class Training:
         text = summary_text(result, comparison, notes, seconds)
         self.board.finish(result, comparison, figures)
         self.board.text("summary", f"Data: {problem.source.name}\n\n{text}")
-        extra = {
-            "data": problem.source.name,
-            "device": str(self.device),
-            "seconds": seconds,
-            "notes": notes,
-        }
-        files.write_summary(folder, files.describe(result, comparison) | extra)
+        extra = {"data": problem.source.name, "device": str(self.device), "seconds": seconds}
+        files.write_summary(folder, files.describe(result, comparison) | extra | {"notes": notes})
         print(f"\n{text}")
         error = comparison.error if comparison else math.nan
-        return {
-            "final/relative_error": error,
-            "final/predicted_error": result.predicted_error,
-            "final/seconds": seconds,
+        final = {
+            "relative_error": error,
+            "predicted_error": result.predicted_error,
+            "seconds": seconds,
         }
+        return {f"final/{name}": value for name, value in final.items()}

@@ -7,9 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch
-from mra_torch.model.part import Part
+from mra_torch.model import Batch, Model, Part
 
 SIGNIFICANT = 5.0  # standard deviations, which chance reaches once in three million tests
 TEST_ROWS = 2000  # enough to show a variance to 3%

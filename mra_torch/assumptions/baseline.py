@@ -13,9 +13,7 @@ from mra_torch.assumptions.base import TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.noise import ColouredNoise, price, score_test
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR
-from mra_torch.model.operator import Batch
+from mra_torch.model import NOISE_FLOOR, Batch, Model
 
 # Means are tried while their variance is within this factor of the noise beside them. Tuned.
 PLAUSIBLE = 2.0

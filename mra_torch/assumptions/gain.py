@@ -11,11 +11,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.gain import Gain, Terms
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import RowNoise
-from mra_torch.model.operator import Batch
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import NOISE_FLOOR, Batch, Gain, Model, RowNoise, Statistics, Terms
 
 # Gains that move a row along its signal by less than this share of the noise's variance there
 # change no estimate, and their own variance is learnt very slowly.
@@ -36,10 +32,8 @@ class NormalGain(Gain):
         variance = (self.variance / stretch).to(terms.cross.dtype)
         excess = terms.cross - terms.energy.to(terms.cross.dtype)
         shift = excess * variance
-        cross, log_prior = (
-            terms.cross.addcmul(shift, excess, value=0.5),
-            terms.log_prior - stretch.log() / 2,
-        )
+        cross = terms.cross.addcmul(shift, excess, value=0.5)
+        log_prior = terms.log_prior - stretch.log() / 2
         return terms._replace(cross=cross, log_prior=log_prior), (1 + shift, variance)
 
     def draw(self, levels: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -50,7 +44,8 @@ class NormalGain(Gain):
         return type(self)(max((second - 2 * first + precision) / precision, 1e-12))
 
     def improvement(self, old: Self, stats: Statistics) -> Tensor:
-        return stats.count * np.log(self.variance / old.variance) ** 2 / 4
+        ratio = self.variance / old.variance
+        return stats.count * (ratio - 1 - np.log(ratio)) / 2
 
 
 class EqualGain(Assumption):
@@ -59,14 +54,15 @@ class EqualGain(Assumption):
 
     @staticmethod
     def decision(model: Model) -> str:
-        return model.gain.kind
+        return "varying" if isinstance(model.gain, NormalGain) else "equal"
 
     def imposed(self, model: Model, value: str) -> Model:
         if value == self.decision(model):
             return model
-        return replace(
-            model, gain=NormalGain(self._score(model)[0]) if value == "varying" else Gain()
-        )
+        if value == "equal":
+            return replace(model, gain=Gain())
+        variance = max(self._score(model)[0], min(LEAST_EFFECT / _energy(model), 1))
+        return replace(model, gain=NormalGain(variance))
 
     def _score(self, model: Model) -> tuple[float, float]:
         """At equal gains: a first estimate of their variance, and its score in deviations."""
@@ -78,17 +74,22 @@ class EqualGain(Assumption):
             scores.append((posterior.first * excess).sum((1, 2)) - expected)
             information += float(expected.double().square().sum())
         score = torch.cat(scores).double()
-        variance = max(float(score.sum()) / (information + 1e-300), LEAST_EFFECT / _energy(model))
-        return variance, float(score.sum() / (score.norm() + 1e-300))
+        return float(score.sum()) / (information + 1e-300), float(
+            score.sum() / (score.norm() + 1e-300)
+        )
 
     def tested(self, fit: Fit) -> Revision | None:
+        # With the noise that the residuals show, or too small a given σ would read as gains.
         model = fit.estimate
+        seen = replace(
+            model, gain=Gain(), noise=model.noise.nearest(fit.stats.variance.clamp_min(NOISE_FLOOR))
+        )
+        variance, deviations = self._score(seen)
+        effect = variance * _energy(seen)
         if isinstance(model.gain, NormalGain):
-            idle = model.gain.variance * _energy(model) < LEAST_EFFECT / 2
+            idle = deviations < SIGNIFICANT / 2
             return Revision(self.imposed(model, "equal"), 0.0) if idle else None
-        variance, deviations = self._score(model)
-        effect = variance * _energy(model)
-        if deviations < SIGNIFICANT or effect <= LEAST_EFFECT:
+        if deviations < SIGNIFICANT or effect < LEAST_EFFECT:
             return None
         nats = fit.count * (effect - np.log1p(effect)) / 2
         return Revision(replace(model, gain=NormalGain(variance)), nats)
@@ -103,13 +104,13 @@ class EqualGain(Assumption):
         sums = _excess([self.rows.sample[: 4 * TEST_ROWS]], model, model.gain)
         excess, energy, excess_squares, energy_squares = sums
         if not isinstance(model.gain, NormalGain):
-            return _scaled(
-                model, excess * (excess.abs() > SIGNIFICANT * excess_squares.sqrt()), energy
-            )
+            significant = excess.abs() > SIGNIFICANT * excess_squares.sqrt()
+            return _scaled(model, excess * significant, energy)
         # That is near enough for the gains' own spread to be known, and for all rows to finish.
-        model, bias = _scaled(model, excess, energy), excess.sum() / energy.sum()
+        bias, own = excess.sum() / energy.sum(), model.gain.variance
+        model = _scaled(model, excess, energy)
         variance = (excess_squares.sum() / energy_squares.sum() - bias**2) / (1 + bias) ** 2
-        gain = NormalGain(max(float(variance), 1e-12))
+        gain = NormalGain(float(variance.clamp(1e-12, own)))
         return _scaled(model, *self.rows.total(_excess, model, gain)[:2])
 
 

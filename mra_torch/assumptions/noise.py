@@ -10,11 +10,7 @@ from mra_torch.assumptions.base import Assumption, Revision
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.group import Shifts
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR, Noise, RowNoise
-from mra_torch.model.operator import Batch
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import NOISE_FLOOR, Batch, Mask, Model, Noise, RowNoise, Shifts, Statistics
 
 SURVEY_ROWS = 8192  # enough to show each frequency's power to 1%
 # With fewer rows than this for each class, a search could make a variance vanish. Tuned.
@@ -51,7 +47,7 @@ class GivenNoise(Noise):
 def with_given_noise(model: Model, variance: Tensor | None) -> Model:
     """``model`` with the given ``variance (C,)``, unless its noise is coloured or varies by row."""
     noise = model.noise
-    if isinstance(noise, ColouredNoise):
+    if type(noise) not in (Noise, GivenNoise):
         return model
     if variance is None or type(model.row_noise) is not RowNoise:
         return replace(model, noise=Noise(noise.variance, noise.dof))
@@ -101,9 +97,8 @@ def score_test(fit: Fit, against: slice, freed: slice) -> float:
 
 def _colour_nats(noise: Noise, count: int) -> float:
     """At most the nats that ``count`` rows owe to the colour of their noise."""
-    return (
-        count * float((noise.dof * (Noise.like(noise).variance / noise.variance).log()).sum()) / 2
-    )
+    ratios = Noise.like(noise).variance / noise.variance
+    return count * float((noise.dof * ratios.log()).sum()) / 2
 
 
 class WhiteNoise(Assumption):
@@ -115,9 +110,8 @@ class WhiteNoise(Assumption):
         return "coloured" if isinstance(model.noise, ColouredNoise) else "white"
 
     def imposed(self, model: Model, value: str) -> Model:
-        return replace(
-            model, noise=(Noise if value == "white" else ColouredNoise).like(model.noise)
-        )
+        kind = Noise if value == "white" else ColouredNoise
+        return replace(model, noise=kind.like(model.noise))
 
     def tested(self, fit: Fit) -> Revision | None:
         noise = fit.estimate.noise
@@ -131,7 +125,8 @@ class WhiteNoise(Assumption):
 
     def loosened(self, model: Model, rows_per_class: float) -> Model:
         enough = rows_per_class > FEWEST_ROWS_FOR_COLOUR and self.choice != "white"
-        return self.imposed(model, "coloured" if enough else "white")
+        shows = not isinstance(self.rows.sample.operator, Mask)
+        return self.imposed(model, "coloured" if enough and shows else "white")
 
     def tightened(self, model: Model, pilot: Batch) -> Model:
         # Twice the price, since a rough fit leaves signal in the noise. The fit tests again.

@@ -9,7 +9,7 @@ from torch import Tensor
 from mra_torch.assumptions.registry import ASSUMPTIONS
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, MAX_ORDER, check_count
-from mra_torch.model.mixture import Model, Report, silent
+from mra_torch.model import Model, Report, silent
 
 CHOICES = {assumption.option: ("auto", *assumption.words) for assumption in ASSUMPTIONS}
 CHOICES |= {"junk": ("auto", "keep"), "spare_classes": ("auto", "keep")}

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from mra_torch.assumptions.base import Assumption
 from mra_torch.core.tensors import power
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import Noise
-from mra_torch.model.prior import Prior
+from mra_torch.model import Model, Noise, Prior
 
 # From white signals to very smooth ones, in steps finer than the data can tell apart.
 EXPONENTS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 8)

@@ -1,22 +1,16 @@
 """The list of assumptions. The options, the decisions and the saved parts all come from it."""
 
-from mra_torch.assumptions import (
-    baseline,
-    gain,
-    noise,
-    prior,
-    row_noise,
-    shift_distribution,
-    shifts,
-)
+from pkgutil import resolve_name
+
 from mra_torch.assumptions.base import Assumption
 
-ASSUMPTIONS: tuple[type[Assumption], ...] = (
-    shifts.WholeShifts,
-    noise.WhiteNoise,
-    shift_distribution.UniformShifts,
-    row_noise.EqualRowNoise,
-    baseline.NoBaseline,
-    gain.EqualGain,
-    prior.FlatPrior,
+NAMES = (
+    "shifts:WholeShifts",
+    "noise:WhiteNoise",
+    "shift_distribution:UniformShifts",
+    "row_noise:EqualRowNoise",
+    "baseline:NoBaseline",
+    "gain:EqualGain",
+    "prior:FlatPrior",
 )
+ASSUMPTIONS: list[type[Assumption]] = [resolve_name(f"mra_torch.assumptions.{x}") for x in NAMES]

@@ -11,10 +11,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import TEST_ROWS, Assumption, Revision
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.gain import Terms
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import RowNoise
-from mra_torch.model.operator import Batch
+from mra_torch.model import NOISE_FLOOR, Batch, Model, RowNoise, Terms
 
 # Variance of the rows' log noise power below which weighting them would gain under 2%.
 LEAST_SPREAD = 0.04
@@ -56,12 +53,13 @@ def _dispersion(model: Model) -> float:
 def _estimated(model: Model, rows: Batch, forced: bool = False) -> Model:
     """With ν from the spread of the rows' residuals, or one noise level if they are all alike."""
     equal = replace(model, row_noise=RowNoise())
-    distances = Likelihood(equal).expected(rows[:TEST_ROWS]).distance
+    distances = Likelihood(equal).distances(rows[:TEST_ROWS])[0]
     logs = distances.clamp_min(1e-3 * distances.median() + 1e-30).log()
     by_chance = float(torch.special.polygamma(1, logs.new_tensor(model.dimension / 2)))
     spread = float(logs.var(correction=0)) - by_chance
     least = LEAST_SPREAD + 10 * by_chance / math.sqrt(len(logs))
-    if not forced and (len(rows) < FEWEST_ROWS * len(model) or spread < least):
+    noiseless = float(model.noise.variance[:, 1:].max()) <= 2 * NOISE_FLOOR
+    if not forced and (len(rows) < FEWEST_ROWS * len(model) or spread < least or noiseless):
         return equal
     # The first inverts trigamma(ν / 2). Below the second, each class would gain without bound by
     # fitting one row exactly.
@@ -75,7 +73,7 @@ class EqualRowNoise(Assumption):
 
     @staticmethod
     def decision(model: Model) -> str:
-        return model.row_noise.kind
+        return "varying" if _dispersion(model) else "equal"
 
     def imposed(self, model: Model, value: str) -> Model:
         if value == "equal":

@@ -11,9 +11,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, Assumption
 from mra_torch.core.shifts import phases, shift
 from mra_torch.core.tensors import power
-from mra_torch.model.group import ShiftDistribution
-from mra_torch.model.mixture import Model
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import Model, ShiftDistribution, Statistics
 
 # Imagined rows at each shift, so that no probability can reach zero and stay. Tuned.
 PSEUDOCOUNT = 0.05
@@ -43,9 +41,8 @@ class LearnedDistribution(ShiftDistribution):
     def canonical_shift(self, peaks: Tensor) -> Tensor:
         """Where the rows have the signal: at their mean shift."""
         d = self.probabilities.shape[1]
-        centre = (
-            self.probabilities * phases(torch.arange(d, device=peaks.device), d, 2)[:, 1]
-        ).sum(1)
+        turns = phases(torch.arange(d, device=peaks.device), d, 2)[:, 1]
+        centre = (self.probabilities * turns).sum(1)
         return (centre.angle() * (-d / (2 * math.pi))).round()
 
     @property
@@ -75,15 +72,14 @@ class UniformShifts(Assumption):
 
     @staticmethod
     def decision(model: Model) -> str:
-        return model.shift_distribution.kind
+        return "learned" if isinstance(model.shift_distribution, LearnedDistribution) else "uniform"
 
     def imposed(self, model: Model, value: str) -> Model:
         if value == self.decision(model):
             return model
         flat = LearnedDistribution(model.weights.new_full((len(model), model.d), 1 / model.d))
-        return replace(
-            model, shift_distribution=flat if value == "learned" else ShiftDistribution()
-        )
+        chosen = flat if value == "learned" else ShiftDistribution()
+        return replace(model, shift_distribution=chosen)
 
     @cached_property
     def uneven(self) -> bool:

@@ -17,9 +17,7 @@ from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import pilot_em
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.group import Shifts
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model, Shifts
 
 FRACTIONAL_NATS = 8.0  # Whole shifts are kept against odds of up to 3,000 to 1.
 # A sum over this spacing, in deviations of a row's shift, is the integral to 3 parts in 10⁴.
@@ -160,7 +158,7 @@ class WholeShifts(Assumption):
 
     @staticmethod
     def decision(model: Model) -> str:
-        return model.group.kind
+        return "fractional" if model.group.continuous else "whole"
 
     def imposed(self, model: Model, value: str) -> Model:
         return model.with_group(Shifts(model.d)) if value == "whole" else fractional(model)

@@ -1,13 +1,14 @@
 """All the assumptions at once."""
 
+from functools import reduce
+
 from mra_torch.assumptions.base import Revision
 from mra_torch.assumptions.noise import with_given_noise
 from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.registry import ASSUMPTIONS
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model
 
 
 def decisions(model: Model) -> dict[str, str]:
@@ -35,30 +36,22 @@ class Assumptions:
         return with_given_noise(model, self.variance)
 
     def screened(self, model: Model) -> Model:
-        for assumption in self.all:
-            model = assumption.screened(model) if assumption.choice == "auto" else model
-        return self.imposed(model)
+        undecided = (x for x in self.all if x.choice == "auto")
+        return self.imposed(reduce(lambda model, x: x.screened(model), undecided, model))
 
     def tested(self, fit: Fit) -> list[Revision]:
         revisions = (assumption.tested(fit) for assumption in self.all if assumption.is_open)
         return [revision for revision in revisions if revision is not None]
 
     def loosened(self, model: Model, rows_per_class: float) -> Model:
-        for assumption in self.all:
-            model = assumption.loosened(model, rows_per_class)
-        return model
+        return reduce(lambda model, x: x.loosened(model, rows_per_class), self.all, model)
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
-        for assumption in self.all:
-            model = assumption.retuned(model, pilot) if assumption.is_open else model
-        return model
+        undecided = (x for x in self.all if x.is_open)
+        return reduce(lambda model, x: x.retuned(model, pilot), undecided, model)
 
     def tightened(self, model: Model, pilot: Batch) -> Model:
-        for assumption in self.all:
-            model = assumption.tightened(model, pilot)
-        return model
+        return reduce(lambda model, x: x.tightened(model, pilot), self.all, model)
 
     def finished(self, model: Model) -> Model:
-        for assumption in self.all:
-            model = assumption.finished(model)
-        return model
+        return reduce(lambda model, x: x.finished(model), self.all, model)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch
 
 # Why a row is set aside, in the order of the codes 1, 2, 3. Code 0 is a usable row.
 FAULTS = ("not_finite", "dead", "junk")

@@ -10,7 +10,7 @@ from torch.fft import irfft2, rfft2
 
 from mra_torch.basis.base import Basis, Reading, Score
 from mra_torch.images.geometry import radii, resample, translate
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch
 
 # The spacing of each 3 × 3 search for a particle's centre, in pixels of the cropped image. Tuned.
 STENCIL_STEPS = (1.5, 1.0)

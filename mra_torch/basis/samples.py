@@ -13,7 +13,7 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.fourier import half_spectrum
 from mra_torch.core.tensors import as_channels
 from mra_torch.metrics.signals import rho
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
@@ -28,10 +28,8 @@ def _junk_energy(rows: Tensor) -> float:
     if int(loud.sum()) < 5:
         return limit
     # Rows of one class differ from each other by no more than the noise of ordinary rows.
-    candidates = rows[loud][:16]
-    distances = torch.stack(
-        [rho(x, candidates, fractional=True, channels=True) for x in candidates]
-    )
+    some = rows[loud][:16]
+    distances = torch.stack([rho(x, some, fractional=True, channels=True) for x in some])
     alike = distances.kthvalue(2).values.square().median() < 4 * limit / JUNK_FACTOR
     return 2 * float(energy[loud].max()) if alike else limit
 

@@ -68,9 +68,8 @@ def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     """
     frequencies, real = templates.shape[-1], templates.real
     dense, stride = _by_matrix(real, points, frequencies), -(-2 * (frequencies - 1) // points)
-    counted = (
-        1 if dense else degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
-    )
+    counted = degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
+    counted = torch.ones_like(counted) if dense else counted  # irfft counts most frequencies twice
     first, *others = torch.complex(real / counted, templates.imag / -counted).unbind(1)
 
     def correlate(rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from mra_torch.core.tensors import as_tensor
 MAX_LENGTH = 65_536  # samples per row, over all channels
 MAX_CHANNELS = 256
 MAX_CLASSES = 200
-MAX_ORDER = 5
+MAX_ORDER = 5  # what the paper's algorithm needs
 MAX_BOX = 2048  # pixels along an image's side
 MAX_CROP = 257  # the same once it is cropped
 MAX_INVARIANTS = 20_000_000  # entries in one index table

@@ -8,7 +8,7 @@ from torch.fft import irfft, rfft
 
 # Newton's method converges from the best point of a grid this much finer than the samples.
 SEARCH_POINTS_PER_SAMPLE = 8
-NEWTON_STEPS = 4
+NEWTON_STEPS = 4  # Each doubles the correct digits.
 
 
 def degrees_of_freedom(d: int, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.formats.stored import Stored
 
+# A corner of the matrix is enough to judge by. Under ten rows, a column may only rise by chance.
 LOOKED_AT_ROWS, LOOKED_AT_COLUMNS, FEWEST_ROWS = 2000, 64, 10
 # Such columns stand at the edges of a table; each edge is peeled until a real sample is met.
 EDGE = 8
@@ -37,19 +38,15 @@ def _kind(values: np.ndarray, others: np.ndarray) -> tuple[str, bool] | None:
         if np.ptp(steps) <= 0.1 * np.abs(steps).min():
             return "it counts the rows, as an index or a time does", True
         if len(values) >= FEWEST_ROWS:
-            outside = (
-                np.ptp(values) > 2 * np.ptp(others) or np.abs(values).min() > np.abs(others).max()
-            )
+            wider = np.ptp(values) > 2 * np.ptp(others)
+            outside = wider or np.abs(values).min() > np.abs(others).max()
             return "it only rises or only falls, as a time does", bool(outside)
     if len(values) < FEWEST_ROWS:
         return None
     distinct, usual = len(np.unique(values)), np.median([len(np.unique(x)) for x in others.T])
     if distinct == 1:
-        return (
-            ("it is constant", False)
-            if min(np.ptp(others, axis=0)) > 0 and usual > FEWEST_ROWS / 2
-            else None
-        )
+        others_vary = min(np.ptp(others, axis=0)) > 0 and usual > FEWEST_ROWS / 2
+        return ("it is constant", False) if others_vary else None
     if (values % 1 == 0).all() and (others % 1 == 0).mean() < 0.5:
         return "it holds only whole numbers, as labels do", True
     if distinct <= 20 and usual > 5 * distinct:
@@ -81,18 +78,12 @@ def columns_to_skip(
     skipped |= dict.fromkeys(_named(stored, name, exclude or ()), "it is in data.exclude")
 
     def block(start: int, stop: int) -> np.ndarray:
-        return (
-            as_tensor(stored.read((slice(LOOKED_AT_ROWS), slice(max(start, 0), stop))), name)
-            .real.double()
-            .numpy()
-        )
+        values = stored.read((slice(LOOKED_AT_ROWS), slice(max(start, 0), stop)))
+        return as_tensor(values, name).real.double().numpy()
 
     margin = max(min(EDGE, width // 3), (width - LOOKED_AT_COLUMNS) // 2)
-    others = np.delete(
-        block(margin, width - margin),
-        [c - margin for c in skipped if margin <= c < width - margin],
-        1,
-    )
+    inner = [c - margin for c in skipped if margin <= c < width - margin]
+    others = np.delete(block(margin, width - margin), inner, 1)
     named = sum(bool(NAMES.fullmatch(cell)) for cell in header) <= width / 2
     for edge in (range(min(EDGE, width)), range(width - 1, max(width - 1 - EDGE, -1), -1)):
         for column in edge:
@@ -101,12 +92,8 @@ def columns_to_skip(
             values = block(column, column + 1)[:, 0]
             kind = _kind(values, others)
             if header and named and NAMES.fullmatch(header[column]):
-                kind = (
-                    f"it is headed {header[column]!r}"
-                    if header[column]
-                    else "it has no heading, as an index has none",
-                    True,
-                )
+                title, unnamed = header[column], "it has no heading, as an index has none"
+                kind = f"it is headed {title!r}" if title else unnamed, True
             if kind is None or (not kind[1] and exclude is not None):
                 break
             if not kind[1]:

@@ -2,8 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,89 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.core.errors import InputError, MRAError
+from mra_torch.core.errors import InputError
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.columns import columns_to_skip
-from mra_torch.data.formats import binary, text
+from mra_torch.data.formats.opening import READERS, open_array, reading
 from mra_torch.data.formats.stored import Stored
 from mra_torch.data.source import Source, share
-
-READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
-    ".npy": binary.npy,
-    ".npz": binary.npz,
-    ".mat": binary.matlab,
-    **dict.fromkeys((".pt", ".pth"), binary.pytorch),
-    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), binary.hdf5),
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".dat"), text.table),
-    **dict.fromkeys((".mrc", ".mrcs"), binary.mrc),
-}
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn whatever a format's library raises into one message that names the file."""
-    try:
-        yield
-    except (MRAError, MemoryError):
-        raise
-    except Exception as error:
-        cause = (
-            (getattr(error, "strerror", None) or str(error) or type(error).__name__)
-            .splitlines()[0]
-            .rstrip(".")
-        )
-        if not (
-            cause.startswith(("it ", "line ", "the "))
-            or isinstance(error, FileNotFoundError | PermissionError)
-        ):
-            cause = f"it is truncated, damaged or not a {path.suffix} file ({cause[:200]})"
-        raise InputError(f"Cannot read {path}: {cause}.") from None
-
-
-def check_file(path: Path) -> None:
-    with reading(path), path.open("rb") as file:
-        start = file.read(40)
-        if not start:
-            raise ValueError("it is empty")
-        if start.startswith(b"version https://git-lfs"):
-            raise ValueError("it is a Git LFS pointer, not the data. Run `git lfs pull`")
-
-
-def open_array(path: Path, key: str | None = None, vectors: bool = False) -> Stored:
-    """The array named ``key``, or the only matrix (or, with ``vectors``, vector) in the file."""
-    check_file(path)
-    if (reader := READERS.get(path.suffix.lower())) is None:
-        raise InputError(
-            f"Cannot read {path}: its extension is none of {', '.join(READERS)}, .star."
-        )
-    with reading(path):
-        arrays = reader(path)
-    listed = ", ".join(
-        f"{name!r} {x.shape}" if name else f"an array of shape {x.shape}"
-        for name, x in list(arrays.items())[:30]
-    )
-    if key is not None and "" not in arrays:
-        if (found := arrays.get(str(key).lstrip("/"))) is None:
-            raise InputError(
-                f"{path} has no array named {key!r}. It holds {listed or 'no arrays of numbers'}."
-            )
-        arrays = {key: found}
-    for least in (2, 1) if vectors or key is not None or "" in arrays else (2,):
-        matrices = {
-            k: x
-            for k, x in arrays.items()
-            if sum(size != 1 for size in x.shape) >= least and (vectors or len(x.shape) > 1)
-        }
-        if len(matrices) > 1:
-            names = ", ".join(f"{name!r} {x.shape}" for name, x in list(matrices.items())[:30])
-            raise InputError(f"{path} holds several matrices: {names}. Choose one with data.key.")
-        if matrices and 0 in (shape := next(iter(matrices.values())).shape):
-            raise InputError(f"Cannot read {path}: it is empty, with shape {shape}.")
-        if matrices:
-            return matrices.popitem()[1]
-    raise InputError(
-        f"Expected a matrix of observations in {path}, but it holds {listed or 'no arrays of numbers'}."
-    )
 
 
 class FilePart:
@@ -113,14 +35,12 @@ class FilePart:
             if not len(self.skipped):
                 values = self.stored.read((slice(start, stop),))
             elif not self.by_column:
-                values = np.delete(
-                    np.asarray(self.stored.read((slice(start, stop),))), self.skipped, 1
-                )
+                values = np.asarray(self.stored.read((slice(start, stop),)))
+                values = np.delete(values, self.skipped, 1)
             else:
                 wanted = np.arange(start, stop)
-                wanted += np.searchsorted(
-                    self.skipped - np.arange(len(self.skipped)), wanted, "right"
-                )
+                gaps = self.skipped - np.arange(len(self.skipped))
+                wanted += np.searchsorted(gaps, wanted, "right")
                 values = self.stored.read((slice(wanted[0], wanted[-1] + 1),))[wanted - wanted[0]]
             return as_tensor(values, str(self.path))
 
@@ -153,9 +73,8 @@ class FileSource(Source):
                 np.searchsorted(self.starts, start, "right") - 1, np.searchsorted(self.starts, stop)
             ):
                 first, last = self.starts[i : i + 2].tolist()
-                pieces.append(
-                    self.parts[i].rows(max(start, first) - first, min(stop, last) - first)
-                )
+                low, high = max(start, first) - first, min(stop, last) - first
+                pieces.append(self.parts[i].rows(low, high))
             yield (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).to(self.dtype)
 
     def origins(self, start: int, stop: int) -> list[str] | None:
@@ -170,24 +89,16 @@ def find_files(path: Path) -> list[Path]:
     if not path.is_dir() and not glob.has_magic(str(path)):
         raise InputError(f"Cannot read {path}: there is no such file or folder.")
     with reading(path):
-        listed = (
-            list(path.iterdir())
-            if path.is_dir()
-            else [Path(x) for x in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        )
-    files = [
-        x
-        for x in listed
-        if x.suffix.lower() in READERS and not x.name.startswith(".") and not x.is_dir()
-    ]
+        found = path.iterdir() if path.is_dir() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+        listed = [Path(x) for x in found]
+    files = [x for x in listed if x.suffix.lower() in READERS and not x.name.startswith(".")]
+    files = [x for x in files if not x.is_dir()]
     if not files:
         raise InputError(
             f"Cannot read {path}: there is no file there that ends in {', '.join(READERS)}."
         )
-    return sorted(
-        files,
-        key=lambda x: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", str(x)))],
-    )
+    parts = {x: re.split(r"(\d+)", str(x)) for x in files}
+    return sorted(files, key=lambda x: [int(s) if i % 2 else s for i, s in enumerate(parts[x])])
 
 
 def read(
@@ -221,9 +132,7 @@ def read(
     parts, notes = [], dict[str, None]()
     for file, stored in arrays.items():
         skipped = columns_to_skip(stored, str(file), exclude) if len(stored.shape) == 2 else {}
-        notes |= dict.fromkeys(
-            f"Column {column} is left out: {why}." for column, why in skipped.items()
-        )
+        notes |= dict.fromkeys(f"Column {i} is left out: {why}." for i, why in skipped.items())
         parts.append(FilePart(file, stored, list(skipped), layout == "columns"))
     shapes = [part.shape for part in parts]
     is_stack = len(shapes[0]) == 3 and (shapes[0][1] == shapes[0][2] or shapes[0][1] > 16)
@@ -241,9 +150,8 @@ def read_signals(
     """Known signals ``(K, *shape)`` from a file that holds them as rows, as columns or singly."""
     path = Path(path).expanduser()
     stored = open_array(path, key, vectors=True)
-    skipped = (
-        columns_to_skip(stored, str(path), ()) if len(stored.shape) == 2 and stored.header else {}
-    )
+    has_header = len(stored.shape) == 2 and stored.header
+    skipped = columns_to_skip(stored, str(path), ()) if has_header else {}
     with reading(path):
         values: Any = np.asarray(stored.read((slice(None),)))
     values = np.delete(values, list(skipped), 1) if skipped else values

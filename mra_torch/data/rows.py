@@ -12,7 +12,7 @@ from mra_torch.basis.base import Basis
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.shard import Shard, usable
 from mra_torch.data.source import Source
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch
 
 T = TypeVar("T")
 
@@ -59,9 +59,8 @@ class SourceRows(Rows):
     ) -> "SourceRows":
         found = (usable(basis, chunk, dtype) for chunk in sample.split(ranks.shard.chunk_size))
         batches, counts = zip(*found, strict=True)
-        return cls(
-            Batch.joined(batches), torch.stack(counts).sum(0), ranks, (basis, dtype, many_passes)
-        )
+        reading = basis, dtype, many_passes
+        return cls(Batch.joined(batches), torch.stack(counts).sum(0), ranks, reading)
 
     @property
     def _sampled(self) -> float:

@@ -12,7 +12,7 @@ from mra_torch.core.devices import chunk_rows
 from mra_torch.core.limits import free_memory
 from mra_torch.data.feed import feed
 from mra_torch.data.source import Source
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch
 
 # Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
 # process of any size of data well under 1 GB.

@@ -32,9 +32,8 @@ def _checked(tensor: Any, rank: int) -> Tensor:
             f"Expected a real, finite tensor of order 3, got {tensor.dtype} of shape "
             f"{tuple(tensor.shape)}."
         )
-    check_count(
-        f"The rank of a tensor of shape {tuple(tensor.shape)}", rank, 1, min(tensor.shape[:2])
-    )
+    shape = tuple(tensor.shape)
+    check_count(f"The rank of a tensor of shape {shape}", rank, 1, min(shape[:2]))
     return tensor
 
 
@@ -47,11 +46,8 @@ def _orthogonal(tensor: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
         third = (mode_dot(tensor, vectors.T, 0) * vectors.T[..., None]).sum(1).T
         # The components are orthogonal, so the most energy kept is the least residual.
         found = [third.square().sum(), vectors, third]
-        best = (
-            [torch.where(found[0] > best[0], a, b) for a, b in zip(found, best, strict=True)]
-            if best
-            else found
-        )
+        best = best or found
+        best = [torch.where(found[0] > best[0], a, b) for a, b in zip(found, best, strict=True)]
     return best[1], best[2]
 
 
@@ -102,9 +98,8 @@ def jennrich(
             factors = _general(tensor, rank, directions)
         else:
             values, basis = tl.eigh(as_tensor(gram, "gram").to(tensor))
-            least = (
-                values[-1].abs() * torch.finfo(tensor.dtype).eps + torch.finfo(tensor.dtype).tiny
-            )
+            limits = torch.finfo(tensor.dtype)
+            least = values[-1].abs() * limits.eps + limits.tiny
             roots, basis = values[-rank:].clamp_min(floor).maximum(least).sqrt(), basis[:, -rank:]
             whitened = multi_mode_dot(tensor, [basis / roots] * 2, modes=[0, 1], transpose=True)
             vectors, third = _orthogonal(whitened, directions)

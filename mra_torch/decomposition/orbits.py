@@ -16,7 +16,7 @@ from mra_torch.invariants.corrections import add_constant, debias
 from mra_torch.invariants.dense import layout, moment_tensor, polyspectrum
 from mra_torch.invariants.tables import Table
 
-# Frequency 0 is replaced by this multiple of a typical coefficient, by order of the tensor.
+# Frequency 0 is replaced by this multiple of a typical coefficient, by order of the tensor. Tuned.
 CONSTANT = {3: 3.0, 5: 1.0}
 
 
@@ -24,13 +24,9 @@ def average_orbits(copies: Tensor, count: int) -> Tensor:
     """Sort ``(count · d, C, d)`` noisy shifted copies into ``count`` orbits, and average each."""
     d = copies.shape[-1]
     spectra, norms = rfft(copies), copies.square().sum((1, 2))
-    overlaps = [
-        irfft(torch.einsum("acf,bcf->abf", x, spectra.conj()), n=d).amax(2)
-        for x in spectra.split(64)
-    ]
-    distances = (norms + norms[:, None] - 2 * torch.cat(overlaps)) / (
-        norms + norms[:, None] + 1e-300
-    )
+    crosses = (torch.einsum("acf,bcf->abf", x, spectra.conj()) for x in spectra.split(64))
+    overlaps = torch.cat([irfft(cross, n=d).amax(2) for cross in crosses])
+    distances = 1 - 2 * overlaps / (norms + norms[:, None] + 1e-300)
     signals = []
     for _ in range(count):
         # The copy with the most close neighbours leads the next orbit.
@@ -78,10 +74,8 @@ class Decomposer:
         power = power.clamp_min(noise / self.count**0.5)
         moments = add_constant(moments, table, CONSTANT[self.order] * (power / table.d).sqrt())
         if self.num_classes == 1:
-            second, third = (
-                moment_tensor(polyspectrum(moments, layout(table, r, device)), table.d, r)
-                for r in (2, 3)
-            )
+            spectra = {r: polyspectrum(moments, layout(table, r, device)) for r in (2, 3)}
+            second, third = (moment_tensor(x, table.d, r) for r, x in spectra.items())
             return third, second, 2 * noise / self.count**0.5
         floor = 2 * noise * (noise + float(power.mean())) / self.count**0.5
         tensor = whitened_fifth(moments, table, self.num_classes, floor)

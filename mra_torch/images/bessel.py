@@ -80,17 +80,14 @@ class FourierBessel(torch.nn.Module):
             for part in (0, 1):
                 slots = 2 * (q[chosen] * self.shape[1] + m[chosen]) + part
                 self.register_buffer(f"slots{parity}{part}", slots, persistent=False)
-                self.register_buffer(
-                    f"matrix{parity}{part}", values * waves[part][:, m[chosen]], persistent=False
-                )
+                matrix = values * waves[part][:, m[chosen]]
+                self.register_buffer(f"matrix{parity}{part}", matrix, persistent=False)
 
     def _groups(self) -> list[tuple[int, int, Tensor, Tensor]]:
         """Each quarter of the functions: its sign under y → −y and x → −x, its slots and values."""
         signs = {"00": (1, 1), "01": (-1, -1), "10": (1, -1), "11": (-1, 1)}
-        return [
-            (y, x, getattr(self, f"slots{name}"), getattr(self, f"matrix{name}"))
-            for name, (y, x) in signs.items()
-        ]
+        buffers = dict(self.named_buffers())
+        return [(*signs[x], buffers[f"slots{x}"], buffers[f"matrix{x}"]) for x in signs]
 
     def forward(self, images: Tensor) -> Tensor:
         centre = self.size // 2

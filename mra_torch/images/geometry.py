@@ -23,9 +23,8 @@ def resample(images: Tensor, size: int) -> Tensor:
     old, device = images.shape[-1], images.device
     if size == old:
         return images
-    new, known = (
-        (torch.arange(n, dtype=torch.float64, device=device) - n // 2) / n for n in (size, old)
-    )
+    axes = (torch.arange(n, dtype=torch.float64, device=device) for n in (size, old))
+    new, known = ((axis - len(axis) // 2) / len(axis) for axis in axes)
     top = (min(size, old) - 1) // 2
     frequency = torch.arange(-top, top + 1, dtype=torch.float64, device=device) * (2j * math.pi)
     matrix = ((new[:, None] * frequency).exp() @ (-frequency[:, None] * known).exp()).real / old
@@ -51,8 +50,7 @@ def rotate(images: Tensor, angles: Tensor) -> Tensor:
     fine = resample(images, 2 * size)  # on which bicubic interpolation loses no detail
     axis = torch.arange(size, dtype=images.dtype, device=images.device) - size // 2
     points = torch.complex(axis.expand(size, -1), axis[:, None].expand(-1, size))
-    turned = torch.view_as_real(
-        points * (1j * angles.to(images.dtype).deg2rad()).exp()[:, None, None]
-    )
+    turns = (1j * angles.to(images.dtype).deg2rad()).exp()
+    turned = torch.view_as_real(points * turns[:, None, None])
     grid = (2 * turned + size) * (2 / (2 * size - 1)) - 1
     return grid_sample(fine[:, None], grid, "bicubic", "border", align_corners=True)[:, 0]

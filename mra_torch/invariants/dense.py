@@ -48,12 +48,9 @@ def moment_tensor(spectrum: Tensor, d: int, order: int) -> Tensor:
     batch = spectrum.ndim - (2 * order - 1)
     sizes, device = spectrum.shape[batch : batch + order], spectrum.device
     if order > 1:
-        spectrum = transform(
-            torch.fft.ifftn, spectrum, order - 1, dim=tuple(range(1 - order, 0)), norm="forward"
-        )
-    axes = [
-        torch.arange(channels * d, device=device).reshape(-1, *[1] * (order - 1 - j))
-        for j, channels in enumerate(sizes)
-    ]
+        lags = tuple(range(1 - order, 0))
+        spectrum = transform(torch.fft.ifftn, spectrum, order - 1, dim=lags, norm="forward")
+    ranges = (torch.arange(channels * d, device=device) for channels in sizes)
+    axes = [x.reshape(-1, *[1] * (order - 1 - j)) for j, x in enumerate(ranges)]
     index = [axis // d for axis in axes] + [(axis - axes[-1]) % d for axis in axes[:-1]]
     return (spectrum.real * d ** (-order / 2))[(..., *index)]

@@ -127,9 +127,7 @@ class Moments(torch.nn.Module):
     def tensor(self, order: int, sigma: float = 0.0) -> Tensor:
         """The paper's debiased ``T⁽ʳ⁾``, with ``order`` axes of ``d`` (or ``C d``) samples."""
         size = 16.0 * self.table.size ** check_count("order", order, 1, self.order)
-        check_memory(
-            f"The dense tensor of order {order}", size, self.sums.device, "Lower the order."
-        )
+        check_memory(f"A dense tensor of order {order}", size, self.sums.device, "Lower the order.")
         return moment_tensor(self._spectrum(order, sigma), self.d, order)
 
     def get_extra_state(self) -> Tensor:

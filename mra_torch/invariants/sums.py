@@ -104,7 +104,7 @@ def _sum_products(real: Tensor, imag: Tensor, index: Tensor) -> tuple[Tensor, Te
 def _fused(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """The compiled kernel, or ``None`` on a machine that cannot build it."""
     try:
-        kernel = torch.compile(_sum_products, dynamic=False)
+        kernel = torch.compile(_sum_products, dynamic=True)  # One kernel serves every d and n.
         real = torch.zeros(7, 64, dtype=torch.float32, device=device)
         kernel(real, real.clone(), torch.zeros(5, 3, dtype=torch.int64, device=device))
     except RuntimeError as error:
@@ -147,8 +147,5 @@ def sum_invariants(coefficients: Tensor, table: Table, compile: bool = False) ->
             total[1:] += _sum_by_blocks(planes, table)
         else:
             index = device_index(table, device)[1:]
-            for tensor, axes in ((planes.real, (0, 1)), (planes.imag, (0, 1)), (index, (0,))):
-                for axis in axes:  # One kernel then serves every d and n.
-                    torch._dynamo.maybe_mark_dynamic(tensor, axis)
             total[1:] += torch.complex(*kernel(planes.real, planes.imag, index))
     return total

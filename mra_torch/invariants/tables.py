@@ -7,7 +7,7 @@ conjugates it, so one sorted tuple stands for all of those.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -83,12 +83,9 @@ class Table:
     @cached_property
     def index(self) -> np.ndarray:
         """The factors of all invariants, padded with the constant; ``(entries, order)``."""
-        return np.concatenate(
-            [
-                np.pad(tuples, ((0, 0), (0, self.order - r)), constant_values=self.size)
-                for r, tuples in enumerate(self.by_order)
-            ]
-        )
+        pad = partial(np.pad, constant_values=self.size)
+        padded = [pad(x, ((0, 0), (0, self.order - r))) for r, x in enumerate(self.by_order)]
+        return np.concatenate(padded)
 
     def span(self, order: int) -> slice:
         """Where the entries of one order lie."""

@@ -15,10 +15,7 @@ from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
-from mra_torch.model.gain import Terms
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch, Operator
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import Batch, Model, Operator, Statistics, Terms
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
 MAX_FLOAT32_SNR = 2e4
@@ -50,19 +47,6 @@ class Posterior(NamedTuple):
     precision: Tensor  # (n,): E[u]
     first: Tensor  # (n, K, G): the responsibilities times E[u a]
     second: Tensor  # (n, K, G): the responsibilities times E[u a²]
-
-
-class Expected(NamedTuple):
-    """The terms of n rows, summed over each class's elements with their posterior weights."""
-
-    cross: Tensor  # (n, K)
-    energy: Tensor  # (n, K)
-    norm: Tensor  # (n,)
-
-    @property
-    def distance(self) -> Tensor:
-        """Each row's squared distance from the model, in units of the noise."""
-        return self.norm + (self.energy - 2 * self.cross).sum(1)
 
 
 def _exponentiate(logits: Tensor, top: Tensor) -> Tensor:
@@ -158,42 +142,27 @@ class Likelihood:
         predicted, curvature = operator.normal(signals, second, group, noise)
         residual, squares = aligned - predicted, squares.view(-1, *noise.dof.shape, 2)
         explained = ((aligned + residual) * signals.conj()).real.sum(1)
+        moments = torch.stack([precision, first.sum((1, 2)), second.sum((1, 2))], 1)
+        power = operator.by_frequency(squares[..., 0] + squares[..., 1] - explained, noise)
+        observed = (count[:, None] * operator.observed(noise))[..., None]
         return Statistics(
-            count,
-            log_likelihood,
-            responsibilities,
-            torch.stack([precision, first.sum((1, 2)), second.sum((1, 2))], 1),
-            residual,
-            curvature,
-            squares[..., 0] + squares[..., 1] - explained,
-            (count[:, None] * operator.observed(noise))[..., None],
+            count, log_likelihood, responsibilities, moments, residual, curvature, power, observed
         )
 
     def summed(self, pairs: Iterable[tuple[Projection, Posterior]]) -> Statistics:
         """The statistics of any number of chunks: float32 inside one, and float64 across them."""
         model, zeros = self.model, self.model.weights.new_zeros
         cells, signals = zeros((1, len(model), model.group.size)), 0 * model.signals[None]
-        sums = [
-            zeros(1),
-            cells,
-            zeros(1),
-            zeros(1),
-            cells,
-            cells,
-            signals,
-            zeros(len(self.precision)),
-        ]
-        others: list[
-            Statistics
-        ] = []  # at most one: the total of the rows with operators of their own
+        one, squares = zeros(1), zeros(len(self.precision))
+        sums = [one, cells, one, one, cells, cells, signals, squares]
+        others: list[Statistics] = []  # the total of any rows with operators of their own
         for chunk, posterior in pairs:
             if chunk.operator.shared:
                 sums = list(map(Tensor.add, sums, self._sums(chunk, posterior, per_row=False)))
             else:
                 stats = self._statistics(self._sums(chunk, posterior, per_row=True), chunk.operator)
-                others = [
-                    reduce(add, others, map_tensors(lambda x: x.sum(0, True) + zeros(1), stats))
-                ]
+                stats = map_tensors(lambda x: one + x.sum(0, True), stats)
+                others = [reduce(add, others, stats)]
         total = reduce(add, others, self._statistics(sums, Operator()))
         total = replace(total, curvature=total.curvature.expand_as(total.residual))
         return map_tensors(lambda x: x[0], total)
@@ -201,17 +170,20 @@ class Likelihood:
     def by_row(self, batch: Batch, hard: bool = False) -> Statistics:
         """The statistics of each row of a batch no larger than a chunk."""
         chunk = self.project(batch)
-        return self._statistics(
-            self._sums(chunk, self.e_step(self.terms(chunk), hard), True), chunk.operator
-        )
+        sums = self._sums(chunk, self.e_step(self.terms(chunk), hard), per_row=True)
+        return self._statistics(sums, chunk.operator)
 
-    def expected(self, batch: Batch) -> Expected:
+    def distances(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's squared distance from the model, over its degrees of freedom and its norm."""
         found = []
         for terms in map(self.terms, self.chunks([batch])):
             posterior = self.e_step(terms._replace(cross=terms.cross.clone()))
-            cross = (posterior.first * terms.cross).sum(2)
-            found.append((cross, (posterior.second * terms.energy.to(cross)).sum(2), terms.norm))
-        return Expected(*(torch.cat(x).double() for x in zip(*found, strict=True)))
+            fit = posterior.second * terms.energy.to(self.dtype)
+            fit.addcmul_(posterior.first, terms.cross, value=-2)
+            distance = posterior.precision * terms.norm + fit.sum((1, 2))
+            found.append((distance / terms.dimension, distance / terms.norm))
+        mean, relative = map(torch.cat, zip(*found, strict=True))
+        return mean, relative
 
     def by_class(self, batch: Batch) -> Tensor:
         """``(n, K)``: each class's responsibility in float64, however small."""

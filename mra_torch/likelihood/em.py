@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.e_step import statistics
-from mra_torch.model.mixture import Model, Report, silent
-from mra_torch.model.operator import Batch
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import Batch, Model, Report, Statistics, silent
 
 # Imagined rows in each class (Jeffreys' prior), so that no weight can reach zero and stay.
 CLASS_PSEUDOCOUNT = 0.5
@@ -25,8 +23,8 @@ def m_step(model: Model, stats: Statistics) -> Model:
 
 
 def improvement(old: Model, new: Model, stats: Statistics) -> float:
-    """The nats that an M step is sure to gain, to second order."""
-    nats = (power(new.signals - old.signals) * new.noise.precision * stats.curvature).sum() / 2
+    """The nats that an M step gains at least, if the rows are Gaussian."""
+    nats = (power(new.signals - old.signals) * old.noise.precision * stats.curvature).sum() / 2
     nats += stats.count * (new.weights * (new.weights / old.weights).log()).sum()
     for role, part in new.parts.items():
         nats += part.improvement(getattr(old, role), stats)

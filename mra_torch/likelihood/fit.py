@@ -1,7 +1,7 @@
 """A fitted model with what is known about its neighbourhood."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -10,9 +10,7 @@ from torch import Tensor
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.em import CLASS_PSEUDOCOUNT
 from mra_torch.likelihood.information import Covariance, Information, budget_for, fisher
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import Batch, Model, Statistics
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,8 @@ class Fit:
         """The nats more that a Newton step would gain with these ``free`` parameters than those."""
         if self.hard:
             return 0.0
-        inverses = [
-            self.information.inverse(self.count, self.precision, x) for x in (free, against)
-        ]
-        return (
-            float(self.gradient @ (inverses[0] @ self.gradient - inverses[1] @ self.gradient)) / 2
+        inverse, gradient = (
+            partial(self.information.inverse, self.count, self.precision),
+            self.gradient,
         )
+        return float(gradient @ (inverse(free) @ gradient - inverse(against) @ gradient)) / 2

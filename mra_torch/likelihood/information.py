@@ -19,8 +19,7 @@ from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.core.tensors import power
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch, Operator
+from mra_torch.model import Batch, Model, Operator
 
 # A row's true shift beats d wrong ones once ‖θ‖²/σ² is past 2 log d: about this, for usual d.
 ALIGNABLE_SNR = 12.0

@@ -11,7 +11,7 @@ from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.em import improvement
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import Covariance
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 
 # Tuned: the information is estimated afresh once a signal has moved by this share of its norm.
 STALE = 0.12

@@ -11,7 +11,7 @@ from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import em_steps, improvement
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
-from mra_torch.model.mixture import Model, Report
+from mra_torch.model import Model, Report
 
 CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM is nearly Newton.
 FAST_RATE = 0.2  # EM beats Newton while each step gains under this share of the last one. Tuned.
@@ -41,13 +41,13 @@ def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) 
     anchor, radius = fit, 1.0  # The anchor is where the covariance and the prior were last set.
     pairs: newton.Pairs = []
     gains: list[float] = []
-    while used + len(gains) < passes:
+    while used + len(gains) < passes and math.isfinite(fit.objective):
         if len(gains) >= PLATEAU_PASSES and sum(gains[-PLATEAU_PASSES:]) < 1:
             return replace(fit, converged=True)
         step = newton.direction(fit.gradient, anchor.covariance, pairs)
         model, nats = newton.other_parts_updated(fit)
         slope, stale = float(fit.gradient @ step), newton.is_stale(fit)
-        arrived = not slope / 2 + nats > tolerance(model)
+        arrived = slope / 2 + nats <= tolerance(model)
         if arrived and not stale and (fit is anchor or fit.shrinkage.median() <= PRIOR_MATTERS):
             return replace(fit, converged=True, last_step=step * parameters.safe_share(model, step))
         if arrived or (stale and len(pairs) >= 3):

@@ -11,9 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import NOISE_FLOOR, Model, Statistics
 
 
 def join(signals: Tensor, logits: Tensor, levels: Tensor, spectrum: Tensor) -> Tensor:

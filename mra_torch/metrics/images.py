@@ -2,13 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, irfft2, rfft2
+from torch.fft import fftshift, irfft, irfft2, rfft2
 
 from mra_torch.core.shifts import best_shift
 from mra_torch.images.bessel import fourier_bessel
 from mra_torch.images.geometry import radii, resample, rotate, translate
 from mra_torch.metrics.signals import Match, pair_classes, rho
 
+# Angles are found on images this small, in so many rounds with offsets to 1/8 pixel. Tuned.
 SEARCH_SIZE, ROUNDS, SUBPIXELS = 33, 4, 8
 
 
@@ -27,14 +28,10 @@ def _centres(images: Tensor) -> Tensor:
 
 def _best_offsets(images: Tensor, templates: Tensor) -> Tensor:
     size = images.shape[-1]
-    fits = irfft2(rfft2(templates) * rfft2(images).conj(), s=(size, size)).roll(
-        (size // 2,) * 2, (1, 2)
-    )
+    fits = fftshift(irfft2(rfft2(templates) * rfft2(images).conj(), s=(size, size)), (1, 2))
     best = resample(fits, SUBPIXELS * size).flatten(1).argmax(1)
-    return (
-        torch.stack([best // (SUBPIXELS * size), best % (SUBPIXELS * size)], 1)
-        - SUBPIXELS * size // 2
-    ) / SUBPIXELS
+    side = SUBPIXELS * size
+    return (torch.stack([best // side, best % side], 1) - side // 2) / SUBPIXELS
 
 
 def match_images(estimate: Tensor, truth: Tensor, *, translations: bool = False) -> Match:
@@ -45,9 +42,8 @@ def match_images(estimate: Tensor, truth: Tensor, *, translations: bool = False)
     centre = _centres(truth) * translations
     moved = translate(estimate, -_centres(estimate * disc)) if translations else estimate
     ours, theirs = _rings(moved), _rings(translate(truth, -centre))
-    order = pair_classes(
-        torch.stack([rho(x, ours, fractional=True, channels=True) for x in theirs]).square()
-    )
+    costs = torch.stack([rho(x, ours, fractional=True, channels=True) for x in theirs])
+    order = pair_classes(costs.square())
     for _ in range(ROUNDS if translations else 1):
         angles = best_shift(theirs, ours[order], fractional=True) * (360 / ours.shape[-1])
         aligned = rotate(moved[order], angles)

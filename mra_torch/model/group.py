@@ -49,9 +49,8 @@ class Shifts(Part):
             return turns.conj_physical_()[:, :, None] * rows[:, None]
         if rows.shape[1] == 1:
             return turns.mul_(rows.conj()).sum(0, True).conj()[:, :, None]
-        by_frequency = (
-            turns.permute(2, 1, 0).contiguous() @ rows.permute(2, 0, 1).conj().contiguous()
-        )
+        left, right = turns.permute(2, 1, 0), rows.permute(2, 0, 1).conj()
+        by_frequency = left.contiguous() @ right.contiguous()
         return by_frequency.permute(1, 2, 0).conj()[None]
 
     def energy(self, signals: Tensor, precision: Tensor) -> Tensor:

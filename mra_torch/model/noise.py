@@ -65,7 +65,8 @@ class Noise(Part):
         return self.nearest(stats.variance.clamp_min(NOISE_FLOOR))
 
     def improvement(self, old: Self, stats: Statistics) -> Tensor:
-        return (stats.observed * self.dof * (self.variance / old.variance).log().square()).sum() / 4
+        ratio = self.variance / old.variance
+        return (stats.observed * self.dof * (ratio - 1 - ratio.log())).sum() / 2
 
 
 @dataclass(frozen=True, eq=False)

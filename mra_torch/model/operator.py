@@ -39,6 +39,10 @@ class Operator:
         """``Σ weight · g⁻¹ AᵀA g θ``, ``(n, K, C, F)``, and a diagonal bound on that map."""
         return group.normal(signals, weights)
 
+    def by_frequency(self, power: Tensor, noise: Noise) -> Tensor:
+        """What can be said of each coefficient's share in a residual ``power (n, C, F)``."""
+        return power
+
     def observed(self, noise: Noise) -> Tensor:
         """The share of each channel that a row shows; broadcasts to ``(n, C)``."""
         return noise.dof.new_ones((1, len(noise.dof)))
@@ -69,8 +73,8 @@ class CTF(Operator):
 class Mask(Operator):
     """The samples that each row shows.
 
-    It is exact for white noise. Otherwise it falls on the whitened samples, each of which draws
-    on its neighbours, so the gaps in the rows should hold a fair guess.
+    It falls on the whitened samples, which is exact for white noise with the means in use.
+    Otherwise each of those draws on its neighbours, so the gaps should hold a fair guess.
     """
 
     shared = False
@@ -92,9 +96,8 @@ class Mask(Operator):
 
     def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
         masks, fine = self._spectra(signals, group, noise)
-        squares = rfft(fine.square(), norm="forward") * degrees_of_freedom(
-            fine.shape[-1], fine.device
-        )
+        counted = degrees_of_freedom(fine.shape[-1], fine.device)
+        squares = rfft(fine.square(), norm="forward") * counted
         return group.correlator(squares[..., : group.d + 1])(masks)
 
     def normal(
@@ -105,6 +108,11 @@ class Mask(Operator):
         coverage = group.back_project(masks.to(weights.dtype.to_complex()), weights, per_row=True)
         covered = rfft(irfft(coverage, n=fine.shape[-1]) * fine)[..., : signals.shape[-1]]
         return covered * (noise.variance / group.d).sqrt(), group.normal(signals, weights)[1]
+
+    def by_frequency(self, power: Tensor, noise: Noise) -> Tensor:
+        """A mask mixes frequencies, so it shows each channel's noise level but not its colour."""
+        level = (power * noise.precision).sum(2, True) / noise.dof.sum(1, True).clamp_min(1)
+        return (level * noise.variance).to(power.dtype)
 
     def observed(self, noise: Noise) -> Tensor:
         return self.present.to(noise.dof.dtype).mean(2)
@@ -123,19 +131,12 @@ class Batch:
     def __getitem__(self, rows: Any) -> Self:
         return map_tensors(lambda x: x[rows], self)
 
-    def low_pass(self, d: int) -> "Batch":
-        """Only the frequencies of rows of ``d`` samples. Cut rows lose their operator."""
-        if d // 2 + 1 == self.coefficients.shape[-1]:
-            return self
-        return Batch(self.coefficients[..., : d // 2 + 1].contiguous())
-
     def split(self, most: int) -> Iterator[Self]:
         """Nearly equal runs of at most this many rows."""
         parts = -(-len(self) // most)
         for i in range(parts):
-            yield (
-                self if parts == 1 else self[len(self) * i // parts : len(self) * (i + 1) // parts]
-            )
+            start, stop = len(self) * i // parts, len(self) * (i + 1) // parts
+            yield self if parts == 1 else self[start:stop]
 
     @staticmethod
     def joined(batches: Sequence["Batch"]) -> "Batch":

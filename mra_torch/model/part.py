@@ -14,9 +14,7 @@ class Part:
 
     role: ClassVar[str]  # the field of the model that it fills
     kind: ClassVar[str]  # its name in a saved result
-    schema: ClassVar[
-        dict[str, str]
-    ] = {}  # each parameter's saved name, and the field that holds it
+    schema: ClassVar[dict[str, str]] = {}  # each parameter's saved name, and its field
     scales_rows: ClassVar[bool] = False  # it gives each row a scale of its own
 
     @property
@@ -29,7 +27,7 @@ class Part:
         return self
 
     def improvement(self, old: Self, stats: Statistics) -> Tensor | float:
-        """The nats that the M step from ``old`` is sure to gain."""
+        """The nats that the M step from ``old`` gains."""
         return 0.0
 
     def select(self, classes: Any) -> Self:

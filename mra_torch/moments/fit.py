@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,7 @@ from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.core.devices import generator, normal
 from mra_torch.core.tensors import power
 from mra_torch.invariants.products import products
-from mra_torch.model.group import Shifts
-from mra_torch.model.mixture import Model, Report, silent
-from mra_torch.model.noise import NOISE_FLOOR, Noise
+from mra_torch.model import NOISE_FLOOR, Model, Noise, Report, Shifts, silent
 from mra_torch.moments.levenberg import MAX_STEPS, Descent, descend
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.problem import MomentProblem, indices
@@ -128,9 +127,8 @@ class MomentFit:
         signals[:, :, 0] += data.means
         kind = ColouredNoise if self.coloured else Noise if self.noise is None else GivenNoise
         group = FractionalShifts(null.d, 2 * null.d) if self.fractional else Shifts(null.d)
-        model = Model(
-            signals, weights, group, kind(variance.clamp_min(NOISE_FLOOR), null.noise.dof)
-        )
+        noise = kind(variance.clamp_min(NOISE_FLOOR), null.noise.dof)
+        model = Model(signals, weights, group, noise)
         return model if self.trust_means else model.with_means(False)
 
     def explains(self, cost: float) -> bool:
@@ -177,15 +175,13 @@ class MomentFit:
         given = [self.start_at(model) for model in starts]
         for number in rounds:
             unknowns = torch.cat([*given, self.random_starts(batch, seed, 2, number)])
+            stops: dict[str, Any] = {
+                "tolerance": SAME_MINIMUM / 10,
+                "steps": steps,
+                "enough": agreed,
+            }
             descent = descend(
-                problem,
-                unknowns,
-                self.ridge,
-                tolerance=SAME_MINIMUM / 10,
-                equal_steps=EQUAL_STEPS,
-                steps=steps,
-                enough=agreed,
-                watch=watch,
+                problem, unknowns, self.ridge, equal_steps=EQUAL_STEPS, watch=watch, **stops
             )
             done, given = agreed(descent), []
             found.append(descent)

@@ -13,17 +13,14 @@ from mra_torch.data.rows import Rows
 from mra_torch.invariants.corrections import add_constant
 from mra_torch.invariants.sums import repays_compiling, sum_invariants
 from mra_torch.invariants.tables import Table, table
-from mra_torch.model.mixture import Model
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model
 
 
 def moment_sums(batches: Iterable[Batch], null: Model, order: int, compile: bool) -> Tensor:
     """The invariants of rows shaped like ``null``'s, summed; higher frequencies are dropped."""
     entries = table(null.d, null.channels, order)
     total = null.signals.new_zeros(len(entries.index))
-    large = bool(
-        (null.noise.variance[:, 0] > 1e8).any()
-    )  # baselines whose fifth power overflows float32
+    large = bool(null.noise.variance[:, 0].max() > 1e8)  # a fifth power would overflow float32
     for batch in batches:
         block = batch.coefficients[..., : null.d // 2 + 1]
         total += sum_invariants(block.to(torch.complex128) if large else block, entries, compile)

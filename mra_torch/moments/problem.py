@@ -39,14 +39,9 @@ def indices(table: Table, device: torch.device) -> Indices:
     index = table.index
     others = np.stack([np.delete(index, a, 1) for a in range(table.order)], 1)
     factorial = np.array([math.inf] + [math.factorial(r) for r in range(1, table.order + 1)])
-    arrays = (
-        index,
-        others.reshape(-1, table.order - 1),
-        table.negated[:-1],
-        table.multiplicity / factorial[table.orders],
-        table.survival,
-        (index < table.channels).sum(1),
-    )
+    weight = table.multiplicity / factorial[table.orders]
+    means, others = (index < table.channels).sum(1), others.reshape(-1, table.order - 1)
+    arrays = index, others, table.negated[:-1], weight, table.survival, means
     return Indices(*(torch.as_tensor(array, device=device) for array in arrays))
 
 
@@ -147,9 +142,7 @@ class MomentProblem:
         mirror = square.index_select(1, negated)
         square = square.real + mirror.imag + (mirror.real - square.imag).index_select(0, negated)
         square = square.permute(2, 3, 0, 4, 1).reshape(batch, classes * size, -1) / 2
-        cross = (cross.real + cross.imag)[:size] + (cross.real - cross.imag).index_select(
-            0, negated
-        )
+        cross = (cross.real + cross.imag)[:size] + (cross.real - cross.imag)[negated]
         cross = cross.permute(1, 2, 0, 3).flatten(1, 2) / 2
         columns, own = torch.view_as_real(dense).permute(1, 2, 0, 3).flatten(2), sum(self.sizes[1:])
         corner = columns[:, :own] @ columns.mT

@@ -10,7 +10,7 @@ from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.shifts import FRACTIONAL_NATS
 from mra_torch.core.tensors import power
 from mra_torch.invariants.tables import Table
-from mra_torch.model.mixture import Model, Report, silent
+from mra_torch.model import Model, Report, silent
 from mra_torch.moments.fit import NOISE_KNOTS, SAME_MINIMUM, MomentFit, Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
 

@@ -16,12 +16,8 @@ ANCHORS = 3
 def _selection(entries: Table) -> np.ndarray:
     """The triples ``(j, k, −j − k)`` with ``j ≤ ANCHORS``, each once."""
     d, channels = entries.d, entries.channels
-    j, k, a, b, c = np.indices((min(ANCHORS, d - 1), d, channels, channels, channels)).reshape(
-        5, -1
-    )
-    triples = np.column_stack(
-        [(j + 1) * channels + a, k * channels + b, (-j - 1 - k) % d * channels + c]
-    )
+    j, k, a, b, c = np.indices((min(ANCHORS, d - 1), d, *[channels] * 3)).reshape(5, -1)
+    triples = np.column_stack([j + 1, k, (-j - 1 - k) % d]) * channels + np.column_stack([a, b, c])
     own, negated = entries.keys(triples)
     return triples[np.unique(np.minimum(own, negated), return_index=True)[1]]
 
@@ -64,20 +60,16 @@ class Invariants(RowLayer):
         count = self.channels or 1
         low = table(self.d, count, 2)
         triples = _selection(low) if selective else table(self.d, count, 3).by_order[3]
-        index = np.concatenate(
-            [np.pad(low.by_order[2], ((0, 0), (0, 1)), constant_values=low.size), triples]
-        )
+        pairs = np.pad(low.by_order[2], ((0, 0), (0, 1)), constant_values=low.size)
+        index = np.concatenate([pairs, triples])
         index = index[(index >= count).all(1)]
         if fractional:
             index = index[low.survival_of(index) == 1]
         self.constant("index", index)
-        self.constant(
-            "imaginary",
-            np.flatnonzero((np.sort(index, 1) != np.sort(low.negated[index], 1)).any(1)),
-        )
-        self.constant(
-            "is_power", (index[:, 2] == low.size) & (index[:, 1] == low.negated[index[:, 0]])
-        )
+        is_complex = (np.sort(index, 1) != np.sort(low.negated[index], 1)).any(1)
+        self.constant("imaginary", np.flatnonzero(is_complex))
+        is_power = (index[:, 2] == low.size) & (index[:, 1] == low.negated[index[:, 0]])
+        self.constant("is_power", is_power)
         self.output_size = count * (1 + normalize) + len(index) + len(self.imaginary)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,8 +93,6 @@ class Invariants(RowLayer):
         return torch.cat([first, real, imag.index_select(-1, self.imaginary)], -1)
 
     def extra_repr(self) -> str:
-        options = (
-            f"{name}={getattr(self, name)}"
-            for name in ("sigma", "selective", "fractional", "normalize")
-        )
+        names = ("sigma", "selective", "fractional", "normalize")
+        options = (f"{name}={getattr(self, name)}" for name in names)
         return ", ".join([super().extra_repr(), *options, f"output_size={self.output_size}"])

@@ -32,11 +32,9 @@ class RowLayer(torch.nn.Module):
         super().__init__()
         name = type(self).__name__
         self.d = check_count(f"{name}'s d", d, 2, MAX_LENGTH)
-        self.channels = (
-            None
-            if channels is None
-            else check_count(f"{name}'s channels", channels, 1, MAX_CHANNELS)
-        )
+        if channels is not None:
+            channels = check_count(f"{name}'s channels", channels, 1, MAX_CHANNELS)
+        self.channels = channels
         self.row_shape = (self.d,) if self.channels is None else (self.channels, self.d)
 
     def rows(self, x: Any, *leading: str) -> Tensor:

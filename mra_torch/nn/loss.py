@@ -36,12 +36,8 @@ class RhoLoss(torch.nn.Module):
             raise InputError(
                 f"RhoLoss expected reduction to be mean, sum or none, got {reduction!r}."
             )
-        self.channels, self.relative, self.fractional, self.reduction = (
-            channels,
-            relative,
-            fractional,
-            reduction,
-        )
+        self.channels, self.reduction = channels, reduction
+        self.relative, self.fractional = relative, fractional
 
     def _sets(self, x: Tensor, shape: tuple[int | str, ...]) -> Tensor:
         x = checked(self, x, shape)
@@ -60,12 +56,8 @@ class RhoLoss(torch.nn.Module):
                 f"RhoLoss expected as many sets and classes as the target's {tuple(target.shape[:-2])}, "
                 f"got {tuple(estimate.shape[:-2])}."
             )
-        costs = rho(
-            target[..., None, :, :],
-            estimate[..., None, :, :, :],
-            fractional=self.fractional,
-            channels=True,
-        ).square()
+        pairs = target[..., None, :, :], estimate[..., None, :, :, :]
+        costs = rho(*pairs, fractional=self.fractional, channels=True).square()
         loss = costs.gather(-1, pair_classes(costs)[..., None]).sum((-2, -1))
         if self.relative:
             size = target.square().sum((-3, -2, -1))

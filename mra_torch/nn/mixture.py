@@ -12,16 +12,21 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model.gain import Gain
-from mra_torch.model.group import ShiftDistribution, Shifts
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import Noise, RowNoise
-from mra_torch.model.operator import Batch, Operator
-from mra_torch.model.prior import Prior
+from mra_torch.model import (
+    Batch,
+    Gain,
+    Model,
+    Noise,
+    Operator,
+    Prior,
+    RowNoise,
+    ShiftDistribution,
+    Shifts,
+)
 from mra_torch.nn.layer import RowLayer, spectrum
 from mra_torch.results.result import Result
 
-MAX_OVERSAMPLE = 1024
+MAX_OVERSAMPLE = 1024  # finer than any posterior that float32 resolves
 
 
 class Mixture(RowLayer):
@@ -74,11 +79,11 @@ class Mixture(RowLayer):
         with torch.random.fork_rng([]):
             layer = cls(model.d, len(signals), channels, oversample=oversample)
         sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std())
-        state = {
-            "signals": signals,
-            "logits": result.weights.clamp_min(1e-12).log(),
-            "log_sigma": sigma.log().reshape(layer.log_sigma.shape),
-        }
+        logits, log_sigma = (
+            result.weights.clamp_min(1e-12).log(),
+            sigma.log().view_as(layer.log_sigma),
+        )
+        state = {"signals": signals, "logits": logits, "log_sigma": log_sigma}
         layer.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
         return layer
 

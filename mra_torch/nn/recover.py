@@ -40,9 +40,8 @@ def _mean_invariants(rows: Tensor, entries: Table) -> Tensor:
         return torch.complex(values.real.sum(1), values.imag.sum(1))
 
     chunks = rows.split(chunk_rows(4 * len(index), rows.device))
-    return torch.stack([checkpoint(summed, chunk, use_reentrant=False) for chunk in chunks]).sum(
-        0
-    ) / len(rows)
+    sums = [checkpoint(summed, chunk, use_reentrant=False) for chunk in chunks]
+    return torch.stack(sums).sum(0) / len(rows)
 
 
 def _gradient(problem: MomentProblem, unknowns: Tensor) -> Tensor:
@@ -75,10 +74,8 @@ class Recover(RowLayer):
     ) -> None:
         super().__init__(d, channels)
         self.num_classes = check_count("Recover's num_classes", num_classes, 1, MAX_CLASSES)
-        self.sigma, self.seed = (
-            None if sigma is None else check_range("Recover's sigma", sigma),
-            seed,
-        )
+        self.sigma = None if sigma is None else check_range("Recover's sigma", sigma)
+        self.seed = seed
         check_feasible("moments", self.num_classes, self.channels or 1, self.d, Options(), CPU)
 
     @full_precision()
@@ -96,10 +93,8 @@ class Recover(RowLayer):
 
     def _solve(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         # The answer does not depend on the units, so they need no gradient.
-        offset, scale = (
-            rows.detach().mean((0, 2))[:, None],
-            rows.detach().var(2).mean(0).sqrt()[:, None],
-        )
+        offset = rows.detach().mean((0, 2))[:, None]
+        scale = rows.detach().var(2).mean(0).sqrt()[:, None]
         if not scale.all():
             raise InputError("Recover expected rows that vary, got constant ones.")
         entries = table(self.d, rows.shape[1], 3)
@@ -107,9 +102,8 @@ class Recover(RowLayer):
         noise = None if self.sigma is None else (self.sigma / scale[:, 0]).square()
 
         def fit_to(moments: Tensor) -> MomentFit:
-            return MomentFit(
-                MeanInvariants(entries, moments, len(rows)), self.num_classes, noise, prior=False
-            )
+            data = MeanInvariants(entries, moments, len(rows))
+            return MomentFit(data, self.num_classes, noise, prior=False)
 
         with torch.no_grad():
             fixed = fit_to(values.detach())

@@ -50,11 +50,9 @@ class PowerSpectrum(Polyspectrum):
 
     def forward(self, x: Tensor) -> Tensor:
         cross = polyspectrum(self.entries(x), Layout(self.position, self.sign))
-        return (
-            torch.where(self.below, cross.imag, cross.real)
-            if self.channels
-            else cross.real[..., 0, 0, :]
-        )
+        if not self.channels:
+            return cross.real[..., 0, 0, :]
+        return torch.where(self.below, cross.imag, cross.real)
 
 
 class Bispectrum(Polyspectrum):
@@ -97,16 +95,13 @@ class MomentTensor(Polyspectrum):
     def __init__(self, d: int, order: int, channels: int | None = None) -> None:
         super().__init__(d, order, channels)
         self.output_size = self.table.size**order
-        check_memory(
-            f"MomentTensor({d}, {order})", 16.0 * self.output_size, CPU, "Lower the order."
-        )
+        check_memory(f"MomentTensor({d}, {order})", 16 * self.output_size, CPU, "Lower the order.")
         for name, values in self.layout(CPU)._asdict().items():
             self.constant(name, values.numpy())
 
     def forward(self, x: Tensor) -> Tensor:
-        return moment_tensor(
-            polyspectrum(self.entries(x), Layout(self.position, self.sign)), self.d, self.order
-        )
+        spectrum = polyspectrum(self.entries(x), Layout(self.position, self.sign))
+        return moment_tensor(spectrum, self.d, self.order)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, order={self.order}"

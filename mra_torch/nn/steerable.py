@@ -28,9 +28,8 @@ class SteerableExpansion(torch.nn.Module):
         super().__init__()
         self.size = check_count("SteerableExpansion's size", size, 8, MAX_CROP)
         self.channels = check_count("SteerableExpansion's channels", channels, 1, MAX_CHANNELS)
-        self.max_frequency = check_count(
-            "SteerableExpansion's max_frequency", max_frequency, 1, 2 * MAX_CROP
-        )
+        name = "SteerableExpansion's max_frequency"
+        self.max_frequency = check_count(name, max_frequency, 1, 2 * MAX_CROP)
         self.d = 3 * self.max_frequency + 1
         self.output_size = self.channels * self.d
         self.basis = FourierBessel(self.size, self.channels, self.max_frequency + 1)

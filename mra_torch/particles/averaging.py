@@ -17,10 +17,7 @@ from mra_torch.images.bessel import FourierBessel, fourier_bessel
 from mra_torch.images.geometry import resample, translate
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.em import CLASS_PSEUDOCOUNT
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import Noise
-from mra_torch.model.operator import Batch
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import Batch, Model, Noise, Statistics
 from mra_torch.results.assignment import scorer
 
 
@@ -32,13 +29,9 @@ class Averages(NamedTuple):
 
     @classmethod
     def of(cls, stats: Statistics) -> "Averages":
-        mass, counts = (
-            stats.curvature.clamp_min(1e-9),
-            stats.responsibilities.sum(1) + CLASS_PSEUDOCOUNT,
-        )
-        left = stats.moved(stats.residual / mass).residual_power.maximum(
-            1e-9 * stats.residual_power
-        )
+        mass, raw = stats.curvature.clamp_min(1e-9), stats.residual_power
+        counts = stats.responsibilities.sum(1) + CLASS_PSEUDOCOUNT
+        left = stats.moved(stats.residual / mass).residual_power.maximum(1e-9 * raw)
         noise = left / (stats.gain_moments[0] - len(mass)).clamp_min(1)
         return cls(stats.residual / mass, counts / counts.sum(), noise, noise / mass + 1e-300)
 
@@ -52,9 +45,8 @@ def full_statistics(
     compressed = Likelihood(replace(model, group=FractionalShifts(model.d, points)))
     zeros, dof = model.signals.new_zeros((len(model), *basis.shape)), basis.dof.to(model.weights)
     group = FractionalShifts(2 * basis.shape[1] - 1, points)
-    full = Likelihood(
-        Model(zeros, model.weights, group, Noise(torch.ones_like(dof), dof)), compressed.dtype
-    )
+    blank = Model(zeros, model.weights, group, Noise(torch.ones_like(dof), dof))
+    full = Likelihood(blank, compressed.dtype)
     size = compressed.chunk_size
     return full.summed(
         (full.project(whole), compressed.e_step(compressed.terms(compressed.project(short))))

@@ -12,8 +12,7 @@ from mra_torch.assumptions.noise import null_model
 from mra_torch.assumptions.options import Settings
 from mra_torch.basis.pixels import PixelBasis
 from mra_torch.data.rows import Rows
-from mra_torch.model.mixture import Model, Report
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model, Report
 from mra_torch.particles import centring
 from mra_torch.particles.averaging import Averages, full_statistics
 from mra_torch.particles.compression import NOISE_FLOOR, Compression, radial_profile, rim_noise
@@ -66,9 +65,8 @@ class Classifier:
             classes = self.fit(stack, noise, working, start)
             for step in CENTRING_STEPS:
                 views, noise = _averaged(stack, classes)
-                stack = centring.on_the_classes(
-                    stack, classes.pixels, scorer(classes.outcome.model), step
-                )
+                score = scorer(classes.outcome.model)
+                stack = centring.on_the_classes(stack, classes.pixels, score, step)
                 classes = self.fit(stack, noise, working, views)
         elif (noise / first_noise)[stack.basis.dof == 2].log().abs().max().exp() > NOISE_TOLERANCE:
             classes = self.fit(stack, noise, working, views)
@@ -80,17 +78,14 @@ class Classifier:
         """Compress the coefficients against this ``noise (Q, M)``, and classify them."""
         compression = Compression.fit(stack.covariances, noise, len(stack), stack.basis)
         compressed = [Batch(compression(x).contiguous()) for x in stack.coefficients]
-        rows, (functions, slots) = (
-            Rows(Batch.joined(compressed)),
-            compression.functions(stack.basis),
-        )
+        rows = Rows(Batch.joined(compressed))
+        functions, slots = compression.functions(stack.basis)
         frequencies, _, channels = compression.vectors.shape
         d = 2 * frequencies - 1
         pixels = replace(stack.pixels, functions=functions, slots=slots, channels=channels, d=d)
         null = null_model(rows.sample, d)
-        null = (
-            replace(null, signals=0 * null.signals, empty_classes=1) if self.empty_picks else null
-        )
+        if self.empty_picks:
+            null = replace(null, signals=0 * null.signals, empty_classes=1)
         previous = None if start is None else _model_of(start, compression, null)
 
         def as_images(signals: Tensor) -> Tensor:

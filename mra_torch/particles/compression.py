@@ -36,9 +36,8 @@ def rim_noise(covariances: Tensor, basis: FourierBessel) -> Tensor:
 
 def second_moments(coefficients: Tensor) -> Tensor:
     """``(M, Q, Q)``, summed over ``(n, Q, M)``. The real part is that of mirrored images too."""
-    parts = torch.view_as_real(coefficients.flatten(1).T.contiguous()).view(
-        *coefficients.shape[1:], -1
-    )
+    transposed = coefficients.flatten(1).T.contiguous()
+    parts = torch.view_as_real(transposed).view(*coefficients.shape[1:], -1)
     parts = parts.transpose(0, 1)
     return (parts @ parts.mT).double()
 

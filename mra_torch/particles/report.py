@@ -13,7 +13,7 @@ from mra_torch.core.tensors import power
 from mra_torch.data.ranks import Ranks
 from mra_torch.images.bessel import fourier_bessel
 from mra_torch.images.geometry import resample
-from mra_torch.model.mixture import Model, Report
+from mra_torch.model import Model, Report
 from mra_torch.particles.averaging import Averages, detail_statistics, wiener_gain
 from mra_torch.results.progress import Monitor
 from mra_torch.results.result import Result
@@ -57,17 +57,14 @@ def final_result(
     basis, averages = fourier_bessel(detail, model.device), Averages.of(stats)
     plain, variance = averages.coefficients[used], averages.variance[used]
     gain = wiener_gain(plain, variance, stats.curvature[used], basis)
-    images = resample(basis.images(plain * gain), box).double() * pixels.scale
-    stderr = (
-        resample(basis.variances(variance * gain), box).clamp_min(0).sqrt().double() * pixels.scale
-    )
-    sigma = (
-        ((averages.noise * basis.dof).sum() / basis.dof.sum()).sqrt() * pixels.scale * box / detail
-    )
+    scale = pixels.scale
+    images = resample(basis.images(plain * gain), box).double() * scale
+    stderr = resample(basis.variances(variance * gain), box).clamp_min(0).sqrt().double() * scale
+    sigma = ((averages.noise * basis.dof).sum() / basis.dof.sum()).sqrt() * scale * box / detail
     rings = (basis.zeros / math.pi).round().long().flatten()  # in cycles per box
-    signal, noise = (
-        x.new_zeros((len(x), int(rings.max()) + 1)).index_add_(1, rings, (x * basis.dof).flatten(1))
-        for x in (power(plain * gain), variance)
+    powers = (torch.stack([power(plain * gain), variance]) * basis.dof).flatten(2)
+    signal, noise = powers.new_zeros((2, len(plain), int(rings.max()) + 1)).index_add_(
+        2, rings, powers
     )
     error = float(stderr.norm() / images.norm().clamp_min(1e-300))
     snr = signal / noise.clamp_min(1e-300)

@@ -15,9 +15,7 @@ from mra_torch.core.tensors import moved
 from mra_torch.data.feed import feed
 from mra_torch.data.source import Source
 from mra_torch.likelihood.e_step import Likelihood, Projection
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import RowNoise
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model, RowNoise
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-RESULT = (  # noqa: SIM905
-    "signals weights sigma stderr converged verdict predicted_error rows_needed undetermined snr "
-    "spare decisions set_aside criteria notes count log_likelihood method stage finished"
-).split()
 BASIS_NAMES = {"is_complex": "complex", "d": "length", "spread": "offset_spread"}
 
 
@@ -26,10 +22,10 @@ def _unpacked(value: Any, tensors: dict[str, Tensor]) -> Any:
 def migrated(header: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
     """The same result under the names of format 2."""
     old = _unpacked(header, tensors)
-    model, basis = old["model"], old["basis"]
+    model, basis = old.pop("model"), old.pop("basis")
     noise = "coloured" if model["coloured"] else "given" if model["known_noise"] else "white"
     return {
-        **{name: old[name] for name in RESULT},
+        **old,
         "basis": "pixels" if "functions" in basis else "samples",
         **{f"basis/{BASIS_NAMES.get(name, name)}": value for name, value in basis.items()},
         "model/coefficients": model["signals"],

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mra_torch.model.mixture import Model, Report, silent
+from mra_torch.model import Model, Report, silent
 from mra_torch.results.result import Result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mra_torch.basis.base import Basis
 from mra_torch.data.source import as_source
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 from mra_torch.results import storage
 from mra_torch.results.assignment import Assignment, assign_chunks
 
@@ -49,10 +49,9 @@ class Result:
     def shift_distribution(self) -> Tensor:
         """For each class in use, the probability of each shift, to the nearest sample."""
         model = self.model
-        shares = model.weights.new_zeros((len(model), 1)) + model.shift_distribution.by_sample(
-            model.d
-        )
-        return shares[: model.num_classes].expand(-1, model.d).clone()
+        zeros = model.weights.new_zeros((len(model), model.d))
+        shares = zeros + model.shift_distribution.by_sample(model.d)
+        return shares[: model.num_classes]
 
     def assign(self, observations: Any, device: Any = None) -> Assignment:
         """The class and shift of each observation, which need not be those that were fitted."""

@@ -19,19 +19,20 @@ from mra_torch.basis.pixels import PixelBasis
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import InputError
 from mra_torch.core.files import atomic
-from mra_torch.model.mixture import Model
-from mra_torch.model.part import Part
+from mra_torch.model import Model, Part
 from mra_torch.results import format_1
 
 FORMAT_VERSION = 2
-# Each saved name, and the field that holds it. Those of a result are public, and so stay.
-RESULT = {name: name for name in format_1.RESULT}
+# A result's own fields are public, and are saved under their names.
+RESULT = (  # noqa: SIM905
+    "signals weights sigma stderr converged verdict predicted_error rows_needed undetermined snr "
+    "spare decisions set_aside criteria notes count log_likelihood method stage finished"
+).split()
+# Each saved name, and the field that holds it.
 MODEL = {"coefficients": "signals", "weights": "weights", "empty_classes": "empty_classes"}
 BASES = {basis.kind: basis for basis in (SampleBasis, PixelBasis)}
-PARTS = {
-    (part.role, part.kind): part
-    for part in (*Part.__subclasses__(), *(x for one in ASSUMPTIONS for x in one.parts))
-}
+_TEXTBOOK, _OTHERS = Part.__subclasses__(), [x for one in ASSUMPTIONS for x in one.parts]
+PARTS = {(part.role, part.kind): part for part in _TEXTBOOK + _OTHERS}
 
 
 def _saved(owner: Any, schema: dict[str, str], prefix: str) -> dict[str, Any]:
@@ -44,17 +45,15 @@ def _fields(saved: dict[str, Any], schema: dict[str, str], prefix: str) -> dict[
 
 
 def write(result: Any, path: Path) -> None:
-    saved = _saved(result, RESULT, "") | _saved(result.model, MODEL, "model/")
+    saved = {name: getattr(result, name) for name in RESULT} | _saved(result.model, MODEL, "model/")
     owners = {f"parts/{role}": part for role, part in result.model.parts.items()}
     for name, owner in (owners | {"basis": result.basis}).items():
         saved |= {name: owner.kind} | _saved(owner, owner.schema, f"{name}/")
-    arrays: dict[str, Any] = {
-        k: x.numpy(force=True) for k, x in saved.items() if isinstance(x, Tensor)
-    }
-    header = json.dumps({name: value for name, value in saved.items() if name not in arrays})
+    arrays: Any = {name: x.numpy(force=True) for name, x in saved.items() if isinstance(x, Tensor)}
+    text = json.dumps({name: value for name, value in saved.items() if name not in arrays})
     with atomic(path) as partial, partial.open("wb") as file:
         np.savez(
-            file, format_version=FORMAT_VERSION, finished=result.finished, header=header, **arrays
+            file, format_version=FORMAT_VERSION, finished=result.finished, header=text, **arrays
         )
 
 
@@ -67,9 +66,8 @@ def read(path: Path) -> dict[str, Any]:
             header = json.loads(str(arrays["header"]))
             names = set(arrays) - {"format_version", "finished", "header"}
             tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-        return _restored(
-            format_1.migrated(header, tensors) if version == 1 else header | tensors, path
-        )
+        saved = format_1.migrated(header, tensors) if version == 1 else header | tensors
+        return _restored(saved, path)
     except InputError:
         raise
     except OSError as error:
@@ -90,7 +88,7 @@ def _restored(saved: dict[str, Any], path: Path) -> dict[str, Any]:
                 raise _too_new(path, f"a model with {role}={saved[name]}")
             model[role] = part(**_fields(saved, part.schema, f"{name}/"))
     basis = BASES[saved["basis"]]
-    return _fields(saved, RESULT, "") | {
+    return _fields(saved, {name: name for name in RESULT}, "") | {
         "criteria": {int(count): value for count, value in saved["criteria"].items()},
         "model": Model(**model),
         "basis": basis(**_fields(saved, basis.schema, "basis/")),

@@ -77,9 +77,9 @@ def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int,
         which = f"Class {listed} is" if len(spare) == 1 else f"Classes {listed} are"
         notes.append(f"{which} spare: {spare[0]} explain the data as well as {spare[-1] + 1}.")
     if not outcome.converged:
-        notes.append(
-            "The fit stopped before it converged. Raise max_passes, or start a run from this result."
-        )
+        advice = "Raise max_passes, or start a run from this result."
+        advice = "Use method=likelihood." if outcome.log_likelihood is None else advice
+        notes.append(f"The fit did not converge. {advice}")
     return notes
 
 

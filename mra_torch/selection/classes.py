@@ -12,7 +12,7 @@ from torch.fft import irfft
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.metrics.signals import rho
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 from mra_torch.selection.solver import Solver
 from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
 

@@ -61,6 +61,4 @@ def by_decomposition(data: MeanInvariants, classes: int, settings: Settings, cp:
     errors = Errors(modes, distance.mean(2, True).expand_as(distance))
     # A decomposition has found the signals if the moment fit has little to add to it.
     near = relative_error(solution.model.with_means(False), distance) < TOO_FEW_ERROR
-    return replace(
-        outcome, model=solution.model, errors=errors, converged=near and outcome.converged
-    )
+    return replace(outcome, model=solution.model, errors=errors, converged=near)

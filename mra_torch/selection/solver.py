@@ -10,7 +10,7 @@ from mra_torch.assumptions.together import Assumptions, relaxed
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.optimisers import by_em, by_newton
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 from mra_torch.starts.choice import Starts
 from mra_torch.uncertainty.likelihood import conclude
 from mra_torch.uncertainty.outcome import Outcome
@@ -45,7 +45,7 @@ class Solver:
         """Maximise the likelihood, and again after each revision that the assumptions call for.
 
         The tests confound each other, so only the strongest is heeded, and all are made again. That
-        also drops what a later revision has made needless, but never back to a model already left.
+        lets one drop what a later revision has made needless, but not back to a model already left.
         """
         (optimise, passes), settings = OPTIMISERS[self.method], self.settings
         passes, report = settings.options.max_passes or passes, settings.stage(self.method)
@@ -53,11 +53,8 @@ class Solver:
         for _ in range(2 * len(self.assumptions.all)):  # time for each to be adopted and dropped
             fit = optimise(model, self.rows, passes, settings.seed, report)
             tried.append(relaxed(model))
-            revisions = [
-                revision
-                for revision in self.assumptions.tested(fit)
-                if (after := relaxed(revision.model)) >= tried[-1] or after not in tried
-            ]
+            found = ((x, relaxed(x.model)) for x in self.assumptions.tested(fit))
+            revisions = [x for x, after in found if after >= tried[-1] or after not in tried]
             if not revisions:
                 break
             model = self.assumptions.imposed(max(revisions, key=lambda x: x.nats).model)

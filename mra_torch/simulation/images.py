@@ -25,10 +25,8 @@ def _rotations(count: int, random: torch.Generator) -> Tensor:
 
 def particle_views(count: int, size: int = 65, seed: int = 0) -> Tensor:
     """Random projections ``(count, size, size)`` of a lumpy molecule made of Gaussian blobs."""
-    count, size = (
-        check_count("the number of views", count, 1, MAX_CLASSES),
-        check_count("size", size, 8, MAX_BOX),
-    )
+    count = check_count("the number of views", count, 1, MAX_CLASSES)
+    size = check_count("size", size, 8, MAX_BOX)
     shape = generator(0, 6)
     centres = torch.nn.functional.normalize(normal((DOMAINS, 1, 3), shape), dim=2) * 0.36
     blobs = (centres + 0.1 * normal((DOMAINS, BLOBS_PER_DOMAIN, 3), shape)).flatten(0, 1)
@@ -44,9 +42,8 @@ def project(volume: Any, count: int, seed: int = 0) -> Tensor:
     values = as_tensor(volume, "the volume").float().cpu()
     matrices = torch.nn.functional.pad(_rotations(count, generator(seed, 7)), (0, 1))
     grids = (affine_grid(x[None], [1, 1, *values.shape], align_corners=True) for x in matrices)
-    return torch.stack(
-        [grid_sample(values[None, None], grid, align_corners=True)[0, 0].sum(0) for grid in grids]
-    )
+    turned = (grid_sample(values[None, None], grid, align_corners=True) for grid in grids)
+    return torch.stack([x[0, 0].sum(0) for x in turned])
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,8 @@ def simulate_images(
     correlation = check_range("noise_correlation", noise_correlation, -0.999, 0.999)
     random = generator(seed, 8, device=device)
     draws = torch.rand(5, n, generator=random, dtype=torch.float64, device=device)
-    labels = torch.bucketize(
-        draws[0], check_weights(weights, len(views)).cumsum(0)[:-1].to(device), right=True
-    )
+    edges = check_weights(weights, len(views)).cumsum(0)[:-1].to(device)
+    labels = torch.bucketize(draws[0], edges, right=True)
     angles, offsets = 360 * draws[1], (2 * draws[2:4].T - 1) * check_range("max_offset", max_offset)
     present = draws[4] >= check_range("empty", empty, 0, 1)
     images = views.new_empty((n, size, size))

@@ -16,7 +16,7 @@ from mra_torch.core.tensors import as_tensor
 from mra_torch.data.source import CHUNK_VALUES, Source, share
 
 SIGNAL_KINDS = ("gaussian", "smooth", "window")
-JUNK_SCALE = 60
+JUNK_SCALE = 60  # as loud as a saturated amplifier
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.assumptions.noise import SURVEY_ROWS, noise_only
 from mra_torch.assumptions.shifts import FractionalShifts
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 
 SHORT = 64  # Rows up to this length are cheap as they are.
 

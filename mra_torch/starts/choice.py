@@ -15,8 +15,7 @@ from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
-from mra_torch.model.mixture import Model, silent
-from mra_torch.model.noise import Noise
+from mra_torch.model import Batch, Model, Noise, silent
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes
 from mra_torch.starts.band import band_of, resized
@@ -47,7 +46,9 @@ class Starts:
         self, rows: Rows, null: Model, settings: Settings, assumptions: Assumptions, hard: bool
     ) -> None:
         self.rows, self.null, self.settings, self.assumptions = rows, null, settings, assumptions
-        self.hard, self.band = hard, band_of(null, len(rows.sample))
+        # An operator changes the rows' power spectrum and their invariants.
+        self.hard, self.plain = hard, rows.sample.operator.shared
+        self.band = band_of(null, len(rows.sample)) if self.plain else null
         self._random = np.random.default_rng(settings.seed % 2**64)
         self._invariants: dict[int, MeanInvariants] = {}  # by order; each costs a pass
 
@@ -64,7 +65,7 @@ class Starts:
     def find(self, num_classes: int, previous: Model | None = None) -> Model:
         """A start with ``num_classes``; ``previous`` is a fit with another number."""
         unknowns = num_classes * self.band.d * self.band.channels
-        has_moments = not (self.hard or self.null.empty_classes)
+        has_moments = self.plain and not (self.hard or self.null.empty_classes)
         fitted, explains = None, False
         if has_moments and unknowns <= QUICK_MOMENT_FIT:
             fitted, explains = self._by_moments(num_classes, _is_alignable)
@@ -107,7 +108,9 @@ class Starts:
         ``effort`` multiplies the first pilot and the patience.
         """
         band, report = self.band, self.settings.stage("search")
-        sample, starts = self.rows.sample.low_pass(band.d), [resized(x, band) for x in starts]
+        sample, starts = self.rows.sample, [resized(x, band) for x in starts]
+        if band.d < self.null.d:
+            sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
         size = min(max(PILOT_VALUES // int(band.dimension), FEWEST_PILOT_ROWS), MOST_PILOT_ROWS)
         size *= max(num_classes, 2) * effort
         afresh = all(start.scales_rows for start in starts)
@@ -139,9 +142,8 @@ class Starts:
         self, search: Search, num_classes: int, starts: list[Model], afresh: bool
     ) -> tuple[Model, Model]:
         """The best of ``starts`` once improved, and the null model that it should be compared with."""
-        loosened = partial(
-            self.assumptions.loosened, rows_per_class=len(search.pilot) / num_classes
-        )
+        per_class = len(search.pilot) / num_classes
+        loosened = partial(self.assumptions.loosened, rows_per_class=per_class)
         null = loosened(self.band)
         if afresh:
             # Smooth signals show best against white noise, others once colour is taken out.

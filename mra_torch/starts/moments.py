@@ -8,7 +8,7 @@ from torch.fft import rfft
 
 from mra_torch.assumptions.options import Settings
 from mra_torch.invariants.tables import count_invariants
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 from mra_torch.moments.fit import MomentFit, Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import ROUGH_STEPS, fit_moments

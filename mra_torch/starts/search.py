@@ -14,9 +14,7 @@ import torch
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.em import PILOT_ITERATIONS, pilot_em, pilot_margin
-from mra_torch.model.mixture import Model, Report
-from mra_torch.model.noise import RowNoise
-from mra_torch.model.operator import Batch
+from mra_torch.model import Batch, Model, Report, RowNoise
 
 MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
 # A new class starts at least this far from its parent, in deviations of the noise. Tuned.
@@ -52,9 +50,9 @@ class Search:
     def grow(self, model: Model, extra: int) -> Model:
         """Add ``extra`` classes, each between a row and the class that now explains it."""
         likelihood = Likelihood(replace(model, row_noise=RowNoise()))
-        expected = likelihood.expected(self.pilot)
+        mean, relative = likelihood.distances(self.pilot)
         # Where rows have scales of their own, the most distant would only be the loudest.
-        misfit = expected.distance / (expected.norm if model.scales_rows else 1)
+        misfit = relative if model.scales_rows else mean
         ranked = misfit.argsort(descending=True).cpu().numpy()
         # The worst rows find a rare class; ordinary ones split a class that holds two.
         worst = self.random.permutation(ranked[: max(len(ranked) // RARE, extra)])[: extra // 2]
@@ -94,9 +92,9 @@ class Search:
 
     def improve(self, model: Model, num_classes: int) -> tuple[Model, float]:
         """Grow and prune ``model`` to ``num_classes`` until that stops helping."""
-        best, to_beat = (
-            self.polish(model) if model.num_classes == num_classes else (model, -math.inf)
-        )
+        best, to_beat = model, -math.inf
+        if model.num_classes == num_classes:
+            best, to_beat = self.polish(model)
         failures = 0
         for _ in range(MAX_ROUNDS + num_classes // 2):
             extra = _extra_classes(num_classes) + max(num_classes - best.num_classes, 0)

@@ -14,9 +14,7 @@ from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.core.tensors import as_channels
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.information import DENSE_UNALIGNED, fisher
-from mra_torch.model.group import Shifts
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR
+from mra_torch.model import NOISE_FLOOR, Model, Shifts
 from mra_torch.simulation.rows import check_signals, check_weights
 from mra_torch.uncertainty.likelihood import errors_of
 
@@ -41,15 +39,13 @@ def cramer_rao(
         return math.inf if levels.any() else 0.0
     scale = float(centred.std(correction=0) + levels.max())
     dof = degrees_of_freedom(d, device).expand(channels, -1)
-    noise = GivenNoise(
-        (levels / scale).square().clamp_min(NOISE_FLOOR)[:, None].expand_as(dof), dof
-    )
+    variance = (levels / scale).square().clamp_min(NOISE_FLOOR)
+    noise = GivenNoise(variance[:, None].expand_as(dof), dof)
     shares = check_weights(weights, classes).to(device).clamp_min(1e-30)
     model = Model(rfft(centred / scale, norm="ortho"), shares, Shifts(d), noise)
     model = shifts.fractional(model) if fractional else model
     information, free = fisher(model, DRAWS, seed, width=DENSE_UNALIGNED), parameters.free(model)
-    errors = errors_of(
-        information.inverse(count, 0 * information.diagonal, free, fractional), model
-    )
+    covariance = information.inverse(count, 0 * information.diagonal, free, pin=fractional)
+    errors = errors_of(covariance, model)
     errors = errors.without_sliding(model) if fractional else errors
     return float((errors.by_coefficient * dof).sum().sqrt()) * scale / size

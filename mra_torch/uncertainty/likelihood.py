@@ -11,10 +11,7 @@ from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import Covariance
-from mra_torch.model.group import Shifts
-from mra_torch.model.mixture import Model
-from mra_torch.model.noise import NOISE_FLOOR
-from mra_torch.model.statistics import Statistics
+from mra_torch.model import NOISE_FLOOR, Model, Shifts, Statistics
 from mra_torch.uncertainty.outcome import (
     TOO_FEW_ERROR,
     WANTED_ERROR,
@@ -60,14 +57,12 @@ def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> flo
     signals = torch.zeros_like(model.signals[:1])
     signals[0, :, 0] = about_zero.residual[..., 0].sum(0) / about_zero.curvature[..., 0].sum(0)
     noise = model.noise.nearest(about_zero.moved(signals).variance.clamp_min(NOISE_FLOOR))
-    null = Model(
-        signals, model.weights.new_ones(1), Shifts(model.d), noise, row_noise=model.row_noise
-    )
-    entropy = (
-        about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log()
-    ).sum()
-    value = -entropy / 2
-    for _ in range(3 if null.scales_rows else 0):  # Then only EM can tell.
+    weights, row_noise = model.weights.new_ones(1), model.row_noise
+    null = Model(signals, weights, Shifts(model.d), noise, row_noise=row_noise)
+    entropy = about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
+    value = -entropy.sum()
+    closed_form = rows.sample.operator.shared and not null.scales_rows
+    for _ in range(0 if closed_form else 3):
         stats = rows.total(statistics, null)
         null, value = replace(null, noise=noise.updated(stats)), stats.log_likelihood
     return float(about_zero.log_likelihood - value)
@@ -94,22 +89,14 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     # The residual's power over the model's noise is 1, unless σ was given, and given wrongly.
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
-    errors, shrink = (
-        errors.inflated(max(ratio, 1)).without_sliding(model),
-        bool(fit.shrinkage.any()),
-    )
+    errors = errors.inflated(max(ratio, 1)).without_sliding(model)
+    shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model
     model, errors = near_the_floor(model, errors, fit.count, shrink)
     about_zero = stats.moved(-fit.model.signals)
-    nats = evidence_for_signal(rows, fit.model, about_zero) + dof / 2 * (
-        ratio - 1 - math.log(ratio)
-    )
+    nats = evidence_for_signal(rows, fit.model, about_zero)
+    nats += dof / 2 * (ratio - 1 - math.log(ratio))  # as if the fit had chosen its level too
     too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR
-    return Outcome(
-        model,
-        errors,
-        fit.converged,
-        found_signal=has_signal(model, nats, about_zero.variance, fit.count),
-        log_likelihood=float(stats.log_likelihood) / fit.count,
-        more_rows=more_rows(fit) if too_few else None,
-    )
+    found = has_signal(model, nats, about_zero.variance, fit.count)
+    per_row, factor = float(stats.log_likelihood) / fit.count, more_rows(fit) if too_few else None
+    return Outcome(model, errors, fit.converged, found, per_row, factor)

@@ -9,7 +9,7 @@ from mra_torch.core.tensors import power
 from mra_torch.invariants.corrections import debias
 from mra_torch.invariants.products import products, unfold
 from mra_torch.likelihood.information import draw
-from mra_torch.model.noise import Noise
+from mra_torch.model import Noise
 from mra_torch.moments.fit import Solution
 from mra_torch.uncertainty.outcome import Errors, Outcome, has_signal, near_the_floor
 
@@ -107,10 +107,6 @@ def conclude_moments(solution: Solution, seed: int) -> Outcome:
         errors = errors.with_modes(blind)
     gain = (cost_of_noise(solution) - solution.cost) / 2
     exact = solution.cost < 1e-6 * gain
-    return Outcome(
-        model,
-        errors.without_sliding(model.with_means(True)),
-        solution.converged,
-        found_signal=exact or has_signal(model, gain, data.null.noise.variance, data.count),
-        undetermined=blind is not None,
-    )
+    found = exact or has_signal(model, gain, data.null.noise.variance, data.count)
+    errors = errors.without_sliding(model.with_means(True))
+    return Outcome(model, errors, solution.converged, found, undetermined=blind is not None)

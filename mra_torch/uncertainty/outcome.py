@@ -8,7 +8,7 @@ from torch.fft import irfft
 
 from mra_torch.core.shifts import canonical_shift, degrees_of_freedom, phases
 from mra_torch.core.tensors import power
-from mra_torch.model.mixture import Model
+from mra_torch.model import Model
 
 # Above the first relative error the data are too few; the second is what more rows should reach.
 TOO_FEW_ERROR, WANTED_ERROR = 0.2, 0.1

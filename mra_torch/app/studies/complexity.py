@@ -6,7 +6,10 @@ error against the SNR is the exponent of the sample complexity.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from matplotlib.figure import SubFigure
+from torch import Tensor
 from tqdm import tqdm
 
 from mra_torch.api.checks import METHODS
@@ -17,7 +20,8 @@ from mra_torch.core.shifts import shift
 from mra_torch.metrics.signals import match
 from mra_torch.uncertainty.bound import cramer_rao
 
-FITTED_POINTS = 3
+FITTED_POINTS = 3  # the fewest that can show a bend
+SLOW = ("em", "synchronize")
 SATURATED = 0.25  # An error cannot pass √2, so above this it stops following a power law.
 EM_PASSES = 400  # Too few for it to converge at the lowest SNRs.
 # The prior and the choice of model would bend the curves, which are about the textbook's limit.
@@ -26,18 +30,15 @@ PLAIN = {"prior": "none", "shifts": "whole", "spare_classes": "keep"}
 
 def exponents(sigmas: list[float], errors: list[float]) -> dict[str, float]:
     """``p`` in ``n ∝ 1 / SNRᵖ``, at the highest and at the lowest SNR that is not saturated."""
-    points = [
-        (sigma**2, error**2)
-        for sigma, error in zip(sigmas, errors, strict=True)
-        if error < SATURATED
-    ]
+    points = [(x**2, y**2) for x, y in zip(sigmas, errors, strict=True) if y < SATURATED]
     ends = {"high_snr": points[:FITTED_POINTS], "low_snr": points[-FITTED_POINTS:]}
     return {name: slope([x for x, _ in part], [y for _, y in part]) for name, part in ends.items()}
 
 
-def _report(
-    sigmas: list[float], errors: dict[str, list[float]], fitted: dict[str, dict[str, float]]
-) -> str:
+Errors = dict[str, list[float]]  # by method, for each noise level
+
+
+def _report(sigmas: list[float], errors: Errors, fitted: dict[str, dict[str, float]]) -> str:
     rows = [[sigma**-2, *values] for sigma, *values in zip(sigmas, *errors.values(), strict=True)]
     slopes = [[name, f"{x['high_snr']:.2f}", f"{x['low_snr']:.2f}"] for name, x in fitted.items()]
     return (
@@ -54,84 +55,44 @@ class SampleComplexity:
     trials: int
     slow_trials: int
 
-    def run(self, bench: Bench) -> Findings:
-        signal, sigmas = bench.generic_signals(1, self.d), sorted(self.sigmas)
-        errors: dict[str, list[float]] = {
-            name: [] for name in (*METHODS, "known_shifts", "cramer_rao")
-        }
-        for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
-            found: dict[str, list[float]] = {name: [] for name in errors}
-            for number, seed in enumerate(bench.trials(self.trials)):
-                sample = bench.draw(signal, self.n, sigma, seed)
-                for method in METHODS:
-                    if number < self.slow_trials or method not in ("em", "synchronize"):
-                        passes = EM_PASSES if method == "em" else None
-                        found[method].append(
-                            bench.solve(
-                                sample,
-                                signal,
-                                sigma,
-                                seed,
-                                method=method,
-                                max_passes=passes,
-                                **PLAIN,
-                            )[1]
-                        )
-                found["known_shifts"].append(
-                    match(shift(sample.observations, -sample.shifts).mean(0), signal).error
-                )
-            found["cramer_rao"].append(cramer_rao(signal, None, sigma, self.n))
-            for name, values in found.items():
-                errors[name].append(rms(values))
-            bench.log("error", {name: values[-1] for name, values in errors.items()}, step)
-        snr = [sigma**-2 for sigma in sigmas]
-        fitted = {
-            name: exponents(sigmas, values)
-            for name, values in errors.items()
-            if name not in ("em", "synchronize")
-        }
-        lost = [
-            x
-            for x, ours, bound in zip(snr, errors["synchronize"], errors["cramer_rao"], strict=True)
-            if ours > 3 * bound
-        ]
-        breakdown = max(lost, default=math.nan)
+    def _errors(self, bench: Bench, signal: Tensor, sigma: float) -> dict[str, float]:
+        found: Errors = {name: [] for name in (*METHODS, "known_shifts")}
+        for number, seed in enumerate(bench.trials(self.trials)):
+            trial = bench.draw(signal, self.n, sigma, seed)
+            for method in METHODS:
+                if number < self.slow_trials or method not in SLOW:
+                    passes = EM_PASSES if method == "em" else None
+                    found[method].append(trial.error(method=method, max_passes=passes, **PLAIN))
+            aligned = shift(trial.sample.observations, -trial.sample.shifts)
+            found["known_shifts"].append(match(aligned.mean(0), signal).error)
+        found["cramer_rao"] = [cramer_rao(signal, None, sigma, self.n)]
+        return {name: rms(values) for name, values in found.items()}
 
-        figure = canvas(8, 5.2)
+    def run(self, bench: Bench) -> Findings:
+        signal, sigmas, rows = bench.generic_signals(1, self.d), sorted(self.sigmas), []
+        for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
+            rows.append(self._errors(bench, signal, sigma))
+            bench.log("error", rows[-1], step)
+        snr, errors = [x**-2 for x in sigmas], {name: [x[name] for x in rows] for name in rows[0]}
+        fitted = {name: exponents(sigmas, x) for name, x in errors.items() if name not in SLOW}
+        lost = [snr[i] for i, x in enumerate(rows) if x["synchronize"] > 3 * x["cramer_rao"]]
+        breakdown, bound = max(lost, default=math.nan), errors["cramer_rao"]
+
+        figure, styles = canvas(8, 5.2), {"known_shifts": "k--", "cramer_rao": "k-"}
         axes = figure.subplots()
-        styles = {"known_shifts": "k--", "cramer_rao": "k-"}
         for name, values in errors.items():
-            axes.loglog(
-                snr,
-                values,
-                styles.get(name, "o-"),
-                ms=4,
-                lw=1.2,
-                label=name.replace("_", " ").replace("cramer rao", "Cramér–Rao bound"),
-            )
-        guide(axes, snr[:3], errors["cramer_rao"][0] / 2, -0.5, "n ∝ 1/SNR")
-        guide(axes, snr[-3:], errors["cramer_rao"][-min(3, len(snr))] / 2, -1.5, "n ∝ 1/SNR³")
+            label = name.replace("cramer_rao", "Cramér–Rao bound").replace("_", " ")
+            axes.loglog(snr, values, styles.get(name, "o-"), ms=4, lw=1.2, label=label)
+        guide(axes, snr[:3], bound[0] / 2, -0.5, "n ∝ 1/SNR")
+        guide(axes, snr[-3:], bound[-3:][0] / 2, -1.5, "n ∝ 1/SNR³")
         axes.axvline(breakdown, color="C5", lw=0.8, ls="-.", label="synchronize breaks down")
-        axes.set(
-            xlabel="SNR",
-            ylabel="relative error",
-            title=f"One class, d = {self.d}, n = {self.n:,.0f}",
-        )
+        title = f"One class, d = {self.d}, n = {self.n:,.0f}"
+        axes.set(xlabel="SNR", ylabel="relative error", title=title)
         axes.legend(frameon=False, fontsize=9)
-        text = (
-            f"{_report(sigmas, errors, fitted)}\n\nSynchronization is over 3 times the bound from "
-            f"SNR {breakdown:.3g} down."
-        )
-        return Findings(
-            figure,
-            {
-                "snr": snr,
-                "errors": errors,
-                "exponents": fitted,
-                "synchronize_breaks_down_at_snr": breakdown,
-            },
-            text,
-        )
+        text = _report(sigmas, errors, fitted)
+        text += f"\n\nSynchronization is over 3 times the bound from SNR {breakdown:.3g} down."
+        numbers = {"snr": snr, "errors": errors, "exponents": fitted}
+        return Findings(figure, numbers | {"synchronize_breaks_down_at_snr": breakdown}, text)
 
 
 @dataclass
@@ -142,86 +103,52 @@ class Heterogeneous:
     sigmas: list[float]
     trials: int
 
+    def _mixtures(self, bench: Bench, figure: SubFigure) -> dict[int, dict[str, Any]]:
+        grid, mixtures = figure.add_gridspec(max(self.classes), len(self.classes)), {}
+        d, n = 2 * self.d, self.n / 10
+        for column, count in enumerate(self.classes):
+            signals, weights = bench.generic_signals(count, d), range(count + 1, 1, -1)
+            result = bench.draw(signals, n, 1.5, bench.seed, list(weights)).solve()
+            paired, true = match(result.signals, signals), [w / sum(weights) for w in weights]
+            found = result.weights[paired.order].tolist()
+            mixtures[count] = {"error": paired.error, "weights": found, "true_weights": true}
+            for k in range(count):
+                axes = figure.add_subplot(grid[k, column], xticks=[], yticks=[])
+                axes.plot(signals[k].cpu(), color="0.75", lw=4)
+                axes.plot(paired.aligned[k].cpu(), lw=1.2)
+                axes.set_title(f"K = {count}: weight {found[k]:.3f} (true {true[k]:.3f})", size=9)
+        figure.suptitle(f"Recovered over the truth: d = {d}, n = {n:,.0f}, σ = 1.5")
+        return mixtures
+
     def run(self, bench: Bench) -> Findings:
         figure = canvas(13, 6)
         halves = figure.add_gridspec(1, 2, width_ratios=(3, 2))
         left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
-        grid = left.add_gridspec(max(self.classes), len(self.classes))
-        mixtures, rows = {}, []
-        for column, count in enumerate(self.classes):
-            signals, weights = (
-                bench.generic_signals(count, 2 * self.d),
-                [count + 1 - k for k in range(count)],
-            )
-            result, error = bench.solve(
-                bench.draw(signals, self.n / 10, 1.5, bench.seed, weights), signals, 1.5, bench.seed
-            )
-            paired, true = match(result.signals, signals), [w / sum(weights) for w in weights]
-            found = result.weights[paired.order].tolist()
-            mixtures[count] = {"error": error, "weights": found, "true_weights": true}
-            rows.append([count, error, *(" ".join(f"{w:.3f}" for w in x) for x in (found, true))])
-            for k in range(count):
-                axes = left.add_subplot(grid[k, column], xticks=[], yticks=[])
-                axes.plot(signals[k].cpu(), color="0.75", lw=4)
-                axes.plot(paired.aligned[k].cpu(), lw=1.2)
-                axes.set_title(
-                    f"K = {count}: weight {found[k]:.3f} (true {true[k]:.3f})", fontsize=9
-                )
-        left.suptitle(
-            f"Recovered over the truth: d = {2 * self.d}, n = {self.n / 10:,.0f}, σ = 1.5"
-        )
-
+        mixtures = self._mixtures(bench, left)
         signals, sigmas = bench.generic_signals(2, self.d), sorted(self.sigmas)
-        errors: dict[str, list[float]] = {"jennrich": [], "likelihood": []}
+        errors: Errors = {"jennrich": [], "likelihood": []}
         for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
             for method, values in errors.items():
                 # Once a method has failed, more noise only costs time.
                 seeds = bench.trials(self.trials) if not values or values[-1] < SATURATED else ()
-                values.append(
-                    rms(
-                        [
-                            bench.solve(
-                                bench.draw(signals, self.n, sigma, x),
-                                signals,
-                                sigma,
-                                x,
-                                method=method,
-                                **PLAIN,
-                            )[1]
-                            for x in seeds
-                        ]
-                    )
-                )
+                trials = (bench.draw(signals, self.n, sigma, seed) for seed in seeds)
+                values.append(rms([trial.error(method=method, **PLAIN) for trial in trials]))
             bench.log("error", {name: values[-1] for name, values in errors.items()}, step)
-        snr, fitted = (
-            [sigma**-2 for sigma in sigmas],
-            {name: exponents(sigmas, x) for name, x in errors.items()},
-        )
-        axes = right.subplots()
-        for (name, values), order in zip(errors.items(), (5, 3), strict=True):
-            axes.loglog(
-                snr, values, "o-", ms=4, label=f"{name}: fitted p = {fitted[name]['low_snr']:.1f}"
-            )
-            if last := [(x, y) for x, y in zip(snr, values, strict=True) if y < SATURATED][
-                -FITTED_POINTS:
-            ]:
-                guide(
-                    axes,
-                    [x for x, _ in last],
-                    last[0][1] * (3 if order == 5 else 0.5),
-                    -order / 2,
-                    f"p = {order}",
-                )
-        axes.set(
-            xlabel="SNR",
-            ylabel="relative error",
-            title=f"n ∝ 1/SNRᵖ: K = 2, d = {self.d}, n = {self.n:,.0f}",
-        )
+        snr, axes = [sigma**-2 for sigma in sigmas], right.subplots()
+        fitted = {name: exponents(sigmas, values) for name, values in errors.items()}
+        for (name, values), order, offset in zip(errors.items(), (5, 3), (3, 0.5), strict=True):
+            label = f"{name}: fitted p = {fitted[name]['low_snr']:.1f}"
+            axes.loglog(snr, values, "o-", ms=4, label=label)
+            if last := [i for i, y in enumerate(values) if y < SATURATED][-FITTED_POINTS:]:
+                start = values[last[0]] * offset
+                guide(axes, [snr[i] for i in last], start, -order / 2, f"p = {order}")
+        title = f"n ∝ 1/SNRᵖ: K = 2, d = {self.d}, n = {self.n:,.0f}"
+        axes.set(xlabel="SNR", ylabel="relative error", title=title)
         axes.legend(frameon=False)
-        text = (
-            f"{table(['K', 'error', 'weights', 'true weights'], rows)}\n\n"
-            f"{_report(sigmas, errors, fitted)}"
-        )
-        return Findings(
-            figure, {"mixtures": mixtures, "snr": snr, "errors": errors, "exponents": fitted}, text
-        )
+        rows = [
+            [count, error, *(" ".join(f"{w:.3f}" for w in x) for x in weights)]
+            for count, (error, *weights) in ((k, x.values()) for k, x in mixtures.items())
+        ]
+        text = table(["K", "error", "weights", "true weights"], rows)
+        numbers = {"mixtures": mixtures, "snr": snr, "errors": errors, "exponents": fitted}
+        return Findings(figure, numbers, f"{text}\n\n{_report(sigmas, errors, fitted)}")

@@ -36,15 +36,11 @@ class LowerBound:
         spectrum = rfft(theta)
         spectrum[:, 1] *= cmath.exp(1j * self.phase)
         tau = irfft(spectrum, n=self.d)
-        gaps = [
-            float(
-                MomentTensor(self.d, r).to(bench.device)(torch.cat([theta, tau])).diff(dim=0).norm()
-            )
-            for r in (1, 2, 3)
-        ]
+        layers = (MomentTensor(self.d, order).to(bench.device) for order in (1, 2, 3))
+        gaps = [float((layer(theta) - layer(tau)).norm()) for layer in layers]
         divergences = []
         for step, sigma in enumerate(tqdm(sigmas, desc="noise levels")):
-            rows = bench.draw(theta, self.n, sigma, bench.seed).observations
+            rows = bench.draw(theta, self.n, sigma, bench.seed).sample.observations
             log_ratio = _log_likelihood(rows, tau, sigma) - _log_likelihood(rows, theta, sigma)
             # The ratio has mean 1, so adding (ratio − 1) keeps the mean and removes most variance.
             divergences.append(float((log_ratio.expm1() - log_ratio).mean()))
@@ -56,28 +52,18 @@ class LowerBound:
         left, right = figure.subplots(1, 2)
         left.plot(theta[0].cpu(), "o-", label="θ")
         left.plot(tau[0].cpu(), "s-", label="τ")
-        left.set(
-            title=f"Equal mean and power spectrum; ρ = {float(rho(theta, tau)):.2f}",
-            xlabel="sample",
-        )
+        distance = float(rho(theta, tau))
+        left.set(title=f"Equal mean and power spectrum; ρ = {distance:.2f}", xlabel="sample")
         right.loglog(sigmas, divergences, "o-", label=f"Monte Carlo: slope {fitted:.2f}")
         right.loglog(sigmas, predicted, "k:", label="‖ΔT⁽³⁾‖² / 12σ⁶")
         right.set(title="Kullback–Leibler divergence of one observation", xlabel="σ")
         for axes in (left, right):
             axes.legend(frameon=False)
         rows_of = [list(row) for row in zip(sigmas, divergences, predicted, strict=True)]
-        text = (
-            f"{table(['σ', 'divergence', 'third moment'], rows_of)}\n\nFitted slope at high "
-            f"noise: {fitted:.2f}"
-        )
-        numbers = {
-            "sigmas": sigmas,
-            "divergence": divergences,
-            "third_moment_term": predicted,
-            "slope": fitted,
-            "moment_gaps": gaps,
-        }
-        return Findings(figure, numbers, text)
+        text = table(["σ", "divergence", "third moment"], rows_of)
+        text += f"\n\nFitted slope at high noise: {fitted:.2f}"
+        numbers = {"sigmas": sigmas, "divergence": divergences, "third_moment_term": predicted}
+        return Findings(figure, numbers | {"slope": fitted, "moment_gaps": gaps}, text)
 
 
 @dataclass
@@ -106,35 +92,19 @@ class NonGeneric:
             axes.plot(signal[0].cpu(), color="0.75", lw=5)
             errors, flagged = [], 0
             for step, seed in enumerate(bench.trials(self.trials)):
-                result = bench.solve(
-                    bench.draw(signal, self.n, self.sigma, seed),
-                    signal,
-                    self.sigma,
-                    seed,
-                    **options,
-                )[0]
+                result = bench.draw(signal, self.n, self.sigma, seed).solve(**options)
                 # No invariant of a low-pass signal wraps around, so none fixes a fraction of a shift.
                 paired = match(result.signals, signal, fractional=signal is low)
                 axes.plot(paired.aligned[0].cpu(), color="C0", lw=0.9)
                 errors.append(paired.error)
                 flagged += result.undetermined
-                bench.log(
-                    "error",
-                    {name.replace(", ", "_").replace(" ", "_").replace("±", ""): paired.error},
-                    step,
-                )
-            numbers[name] = {
-                "median_error": statistics.median(errors),
-                "worst_error": max(errors),
-                "reported_undetermined": flagged,
-            }
+                tag = name.replace(", ", "_").replace(" ", "_").replace("±", "")
+                bench.log("error", {tag: paired.error}, step)
+            numbers[name] = {"median_error": statistics.median(errors), "worst_error": max(errors)}
+            numbers[name]["reported_undetermined"] = flagged
             axes.set_title(f"{name}: median error {statistics.median(errors):.2g}", fontsize=11)
-        figure.suptitle(
-            f"{self.trials} recoveries over the truth: n = {self.n:,.0f}, σ = {self.sigma}"
-        )
+        title = f"{self.trials} recoveries over the truth: n = {self.n:,.0f}, σ = {self.sigma}"
+        figure.suptitle(title)
         rows = [[name, *values.values()] for name, values in numbers.items()]
-        return Findings(
-            figure,
-            {"cases": numbers},
-            table(["", "median error", "worst error", "reported undetermined"], rows),
-        )
+        text = table(["", "median error", "worst error", "reported undetermined"], rows)
+        return Findings(figure, {"cases": numbers}, text)

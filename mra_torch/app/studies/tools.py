@@ -28,6 +28,23 @@ class Findings:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One simulated data set. It is solved with σ given."""
+
+    signals: Tensor
+    sample: Sample
+    sigma: float
+    seed: int
+
+    def solve(self, **options: Any) -> Result:
+        rows, classes = self.sample.observations, len(self.signals)
+        return recover(rows, classes, self.sigma, seed=self.seed, **options)
+
+    def error(self, **options: Any) -> float:
+        return match(self.solve(**options).signals, self.signals).error
+
+
+@dataclass(frozen=True)
 class Bench:
     """The seed and the device of an experiment, and where it logs."""
 
@@ -55,15 +72,9 @@ class Bench:
 
     def draw(
         self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None
-    ) -> Sample:
-        return simulate(signals.to(self.device), n, sigma, weights, seed)
-
-    def solve(
-        self, sample: Sample, signals: Tensor, sigma: float, seed: int, **options: Any
-    ) -> tuple[Result, float]:
-        """The result with σ given, and its error."""
-        result = recover(sample.observations, len(signals), sigma, seed=seed, **options)
-        return result, match(result.signals, signals).error
+    ) -> Trial:
+        signals = signals.to(self.device)
+        return Trial(signals, simulate(signals, n, sigma, weights, seed), sigma, seed)
 
     def log(self, group: str, values: dict[str, float], step: int) -> None:
         self.board.scalars({f"{group}/{name}": value for name, value in values.items()}, step)
@@ -83,12 +94,6 @@ def guide(axes: Axes, x: Sequence[float], y_first: float, power: float, label: s
     ends = np.array([x[0], x[-1]])
     values = y_first * (ends / ends[0]) ** power
     axes.plot(ends, values, color="0.4", lw=1, ls=":")
-    axes.annotate(
-        label,
-        (ends.prod() ** 0.5, values.prod() ** 0.5),
-        (-4, -4),
-        textcoords="offset points",
-        ha="right",
-        va="top",
-        color="0.3",
-    )
+    middle = ends.prod() ** 0.5, values.prod() ** 0.5
+    corner: dict[str, Any] = {"ha": "right", "va": "top"}
+    axes.annotate(label, middle, (-4, -4), textcoords="offset points", color="0.3", **corner)

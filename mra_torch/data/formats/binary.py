@@ -11,6 +11,7 @@ import warnings
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,8 @@ ARCHIVE_MEMORY_BYTES = 1 << 26
 def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """The shape, type and least size in bytes of an .npy stream."""
     version = np.lib.format.read_magic(file)
-    reader = (
-        np.lib.format.read_array_header_1_0
-        if version == (1, 0)
-        else np.lib.format.read_array_header_2_0
-    )
+    first, later = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
+    reader = first if version == (1, 0) else later
     shape, _, dtype = reader(file)
     return shape, dtype, file.tell() + math.prod(shape) * dtype.itemsize
 
@@ -41,19 +39,14 @@ def npy(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         shape, dtype, size = _header(file)
     if dtype.kind not in NUMERIC:
-        what = (
-            "pickled Python objects, which are never loaded"
-            if dtype.hasobject
-            else f"values of type {dtype}"
-        )
+        pickled = "pickled Python objects, which are never loaded"
+        what = pickled if dtype.hasobject else f"values of type {dtype}"
         raise ValueError(f"it holds {what}. Save a rectangular array of numbers")
     if path.stat().st_size < size:
         raise ValueError(
             f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}"
         )
-    return {
-        "": Stored(shape, lambda where: np.load(path, mmap_mode="r", allow_pickle=False)[where])
-    }
+    return {"": Stored(shape, lambda where: np.load(path, "r", allow_pickle=False)[where])}
 
 
 def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
@@ -92,22 +85,15 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Stored]]:
             yield from _leaves(item, f"{name}/{key}".lstrip("/"))
     elif isinstance(value, torch.Tensor):
         value = value.detach()
-        yield (
-            name,
-            Stored(
-                tuple(value.shape),
-                lambda where: value[where].to(torch.promote_types(value.dtype, torch.float32)),
-            ),
-        )
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        yield name, Stored(tuple(value.shape), lambda where: value[where].to(dtype))
     elif isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC:
         yield name, Stored.of(value)
 
 
 def pytorch(path: Path) -> dict[str, Stored]:
     try:
-        content = torch.load(
-            path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
-        )
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise ValueError(
             "it holds more than tensors, and such files are never loaded. Save tensors only"
@@ -133,9 +119,8 @@ def hdf5(path: Path) -> dict[str, Stored]:
         if numeric and kind not in (b"char", "char"):
             stored = Stored(item.shape, partial(read, name))
             # MATLAB writes its arrays with the axes reversed.
-            found[name] = (
-                stored.transposed() if kind is not None or path.suffix.lower() == ".mat" else stored
-            )
+            from_matlab = kind is not None or path.suffix.lower() == ".mat"
+            found[name] = stored.transposed() if from_matlab else stored
 
     with h5py.File(path, "r", locking=False) as file:
         file.visititems(visit)
@@ -164,10 +149,5 @@ def mrc(path: Path) -> dict[str, Stored]:
             pixel = float(file.voxel_size.x)
     shape = (math.prod(shape[:-2]), *shape[-2:])
     known = math.isfinite(pixel) and pixel > 0
-    return {
-        "": Stored(
-            shape,
-            lambda where: np.memmap(path, dtype, "r", offset, shape)[where],
-            pixel_size=pixel if known else None,
-        )
-    }
+    stored = Stored(shape, lambda where: np.memmap(path, dtype, "r", offset, shape)[where])
+    return {"": replace(stored, pixel_size=pixel) if known else stored}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +12,10 @@ from torch import Tensor
 from mra_torch.core.devices import CPU
 from mra_torch.core.errors import InputError
 from mra_torch.core.tensors import as_tensor
+from mra_torch.data.formats.opening import check_file, open_array, reading
 from mra_torch.data.formats.stored import Stored
-from mra_torch.data.reading import check_file, open_array, reading
 from mra_torch.data.source import Source, share
 from mra_torch.images.geometry import translation
-
-if TYPE_CHECKING:
-    from mra_torch.results.assignment import Assignment
 
 try:
     import starfile
@@ -40,14 +37,12 @@ class Particles(Source):
         with reading(path):
             self.blocks = starfile.read(path, always_dict=True)
             self.table = self._joined()
-            numbers, stacks = zip(
-                *(name.rpartition("@")[::2] for name in self.table["rlnImageName"].astype(str)),
-                strict=True,
-            )
+            images = self.table["rlnImageName"].astype(str)
+            numbers, _, stacks = zip(*(name.rpartition("@") for name in images), strict=True)
             self.numbers = np.array([int(number or 1) - 1 for number in numbers])
             names, self.owners = np.unique(stacks, return_inverse=True)
             self.stacks = [
-                self._stack(name, self.numbers[self.owners == i]) for i, name in enumerate(names)
+                self._stack(x, self.numbers[self.owners == i]) for i, x in enumerate(names)
             ]
             if len(shapes := {stack.shape[1:] for stack in self.stacks}) > 1:
                 raise ValueError(f"its particles have different sizes: {sorted(shapes)}")
@@ -55,18 +50,13 @@ class Particles(Source):
             self.pixel_size = self._pixel_size()
             self.origins_yx = np.column_stack([self._origin(axis) for axis in "YX"])
             self.flipped = self._needs_flipping()
-        self.notes = (
-            "Particles are phase-flipped."
-            if self.flipped.any()
-            else "Particles are used without CTF correction.",
-        )
+        how = "phase-flipped" if self.flipped.any() else "used without CTF correction"
+        self.notes = (f"Particles are {how}.",)
 
     def _joined(self) -> Any:
         """The particles' block, with the values of each particle's optics group beside it."""
         tables = {name: block for name, block in self.blocks.items() if hasattr(block, "columns")}
-        self.block = next(
-            (name for name, block in tables.items() if "rlnImageName" in block and len(block)), None
-        )
+        self.block = next((k for k, x in tables.items() if "rlnImageName" in x and len(x)), None)
         if self.block is None:
             raise ValueError("it has no table of particles with an rlnImageName column")
         particles = tables.pop(self.block).copy()
@@ -80,17 +70,15 @@ class Particles(Source):
                         f"it has particles in optics group {unknown.pop()}, which it does not define"
                     )
                 for column in set(block) - set(particles):
-                    particles[column] = particles["rlnOpticsGroup"].map(
-                        dict(zip(groups, np.atleast_1d(block[column]), strict=True))
-                    )
+                    by_group = dict(zip(groups, np.atleast_1d(block[column]), strict=True))
+                    particles[column] = particles["rlnOpticsGroup"].map(by_group)
         return particles
 
     def _stack(self, name: str, numbers: np.ndarray) -> Stored:
         """RELION's paths start at the project's folder, which is the file's own or one above it."""
         here = self.path.absolute().parent
-        places = [folder / name for folder in (here, *here.parents[:3], Path())] + [
-            here / Path(name).name
-        ]
+        places = [folder / name for folder in (here, *here.parents[:3], Path())]
+        places.append(here / Path(name).name)
         if (found := next((place for place in places if place.is_file()), None)) is None:
             raise ValueError(
                 f"the stack {name} that it refers to is missing from {here} and the folders above"
@@ -104,11 +92,8 @@ class Particles(Source):
         return stack
 
     def _column(self, name: str, default: Any = 0.0) -> np.ndarray:
-        values = (
-            self.table[name].to_numpy(float)
-            if name in self.table
-            else np.broadcast_to(default, len(self.table))
-        )
+        values = self.table[name].to_numpy(float) if name in self.table else default
+        values = np.broadcast_to(values, len(self.table))
         if not np.isfinite(values).all():
             raise ValueError(f"the column {name} has values that are missing or not finite")
         return values
@@ -139,9 +124,8 @@ class Particles(Source):
     def _needs_flipping(self) -> np.ndarray:
         if "rlnDefocusU" not in self.table:
             return np.zeros(len(self.table), bool)
-        missing = [name for name in CTF_COLUMNS if name not in self.table] + ["pixel size"] * (
-            self.pixel_size is None
-        )
+        missing = [name for name in CTF_COLUMNS if name not in self.table]
+        missing += ["pixel size"] * (self.pixel_size is None)
         if missing:
             raise ValueError(f"it gives defocus values but no {missing[0]}, which the CTF needs")
         u, angle = self._column("rlnDefocusU"), self._column("rlnDefocusAngle")
@@ -168,45 +152,35 @@ class Particles(Source):
         owners, numbers = self.owners[rows], self.numbers[rows]
         breaks = np.flatnonzero((np.diff(owners) != 0) | (np.diff(numbers) != 1)) + 1
         runs = zip(owners[np.r_[0, breaks]], np.split(numbers, breaks), strict=True)
-        images = torch.cat(
-            [
-                as_tensor(self.stacks[i].read((slice(run[0], run[-1] + 1),))).float()
-                for i, run in runs
-            ]
-        )
+        pieces = (self.stacks[i].read((slice(run[0], run[-1] + 1),)) for i, run in runs)
+        images = torch.cat([as_tensor(piece).float() for piece in pieces])
         if not (self.flipped.any() or self.origins_yx.any()):
             return images
-        shape = images.shape[1:]
-        factor = translation(
-            torch.as_tensor(self.origins_yx[rows], dtype=torch.float32, device=CPU), shape
-        )
+        shape = (images.shape[1], images.shape[2])
+        factor = translation(torch.from_numpy(self.origins_yx[rows]).float(), shape)
         if self.flipped.any():
             with CPU:
-                values: dict[str, Any] = {
-                    name: torch.tensor(x[rows], dtype=torch.float32) for name, x in self.ctf.items()
-                }
-                ctf = calculate_ctf_2d(
-                    **values, image_shape=(shape[0], shape[1]), rfft=True, fftshift=False
-                )
-                factor = torch.where(
-                    (ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None], -factor, factor
-                )
+                values: Any = {name: torch.tensor(x[rows]).float() for name, x in self.ctf.items()}
+                ctf = calculate_ctf_2d(**values, image_shape=shape, rfft=True, fftshift=False)
+                negative = (ctf < 0) & torch.tensor(self.flipped[rows])[:, None, None]
+                factor = torch.where(negative, -factor, factor)
         return torch.fft.irfft2(torch.fft.rfft2(images) * factor, s=shape)
 
     def origins(self, start: int, stop: int) -> list[str]:
         return self.table["rlnImageName"].iloc[start:stop].astype(str).tolist()
 
-    def write(self, found: "Assignment", path: Path) -> None:
+    def write(
+        self, path: Path, labels: Tensor, shifts: Tensor, probabilities: Tensor, offsets: Tensor
+    ) -> None:
         """The same file with each particle's class (from 1; 0 if set aside), angle and origin."""
-        assert found.offsets is not None
         particles = self.blocks[self.block].copy()
-        particles["rlnClassNumber"] = found.labels.numpy() + 1
-        particles["rlnAnglePsi"] = (found.shifts.numpy() + 180) % 360 - 180
-        particles["rlnMaxValueProbDistribution"] = found.probabilities.amax(1).numpy()
+        particles["rlnClassNumber"] = labels.numpy() + 1
+        particles["rlnAnglePsi"] = (shifts.numpy() + 180) % 360 - 180
+        particles["rlnMaxValueProbDistribution"] = probabilities.amax(1).numpy()
         for name in {"rlnAngleRot", "rlnAngleTilt"} & set(particles):
             particles[name] = 0.0  # they belonged with the old in-plane angle
         in_angstrom = "rlnImagePixelSize" in self.table or "rlnOriginXAngst" in particles
         unit, factor = ("Angst", self.pixel_size or math.nan) if in_angstrom else ("", 1.0)
-        for axis, origin in zip("YX", (self.origins_yx - found.offsets.numpy()).T, strict=True):
+        for axis, origin in zip("YX", (self.origins_yx - offsets.numpy()).T, strict=True):
             particles[f"rlnOrigin{axis}{unit}"] = origin * factor
         starfile.write(self.blocks | {self.block: particles}, path)

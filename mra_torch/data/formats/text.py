@@ -15,6 +15,7 @@ from mra_torch.core.devices import CPU
 from mra_torch.core.limits import check_memory
 from mra_torch.data.formats.stored import Stored
 
+# Titles and headers end well within the first; CleverCSV is slow, so it sees only the second.
 HEAD_LINES, SNIFFED_LINES = 400, 6
 # Blank lines, bare separators, comments and code fences; a spreadsheet's #N/A is not a comment.
 NO_DATA = re.compile(r"[\s,;|]*$|\s*(#(?!N/A|[A-Z/0]+[!?])|%|//|```)")
@@ -32,9 +33,8 @@ def _dialect(lines: list[str]) -> tuple[str, Split]:
     """The delimiter, from the last of ``lines``, which are past any title."""
     import clevercsv
 
-    found = clevercsv.Sniffer().sniff(
-        "\n".join(lines[-SNIFFED_LINES:]) + "\n", delimiters=list(",;\t| ")
-    )
+    sample = "\n".join(lines[-SNIFFED_LINES:]) + "\n"
+    found = clevercsv.Sniffer().sniff(sample, delimiters=list(",;\t| "))
     delimiter = found.delimiter if found is not None and found.delimiter else " "
 
     def split(line: str) -> list[str]:
@@ -54,9 +54,8 @@ def _is_axis(cells: list[str]) -> bool:
     numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.match(cell)]
     steps = np.diff(numbers)
     if len(steps) < 3:
-        return len(steps) > 0 and [c for c in cells if NUMBER.match(c)] == [
-            str(i) for i in range(len(numbers))
-        ]
+        counting = [str(i) for i in range(len(numbers))]
+        return len(steps) > 0 and list(filter(NUMBER.match, cells)) == counting
     return bool(steps.min() > 0 and steps.max() < 1.1 * steps.min())
 
 
@@ -72,11 +71,8 @@ def _find_start(rows: list[list[str]]) -> tuple[int, int, list[str]]:
     if _is_axis(rows[start]) and start + 1 < len(rows) and not _is_axis(rows[start + 1]):
         start += 1
     # R writes no name above its row names.
-    headers = [
-        [""] * (width - len(cells)) + cells
-        for cells in rows[:start]
-        if width - 1 <= len(cells) <= width and len(cells) > 1
-    ]
+    headers = [x for x in rows[:start] if max(width - 1, 2) <= len(x) <= width]
+    headers = [[""] * (width - len(cells)) + cells for cells in headers]
     return start, width, max(headers, key=lambda cells: len(set(cells)), default=[])
 
 
@@ -97,20 +93,16 @@ def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
     import pandas as pd
 
     # pandas parses in blocks, and has already made numbers of those that were clean.
-    text = (
-        column.dropna()
-        .map(lambda x: x.strip() if isinstance(x, str) else str(x).replace(".", decimal))
-        .astype(str)
-    )
+    text = column.dropna()
+    text = text.map(lambda x: x.strip() if isinstance(x, str) else str(x).replace(".", decimal))
+    text = text.astype(str)
     text = text[text != ""]
     if 2 * sum(bool(NUMBER_LIKE.match(cell)) for cell in text[:HEAD_LINES]) <= len(
         text[:HEAD_LINES]
     ):
         return None
-    values = pd.to_numeric(
-        text.str.replace(".", "?").str.replace(",", ".") if decimal == "," else text,
-        errors="coerce",
-    )
+    plain = text.str.replace(".", "?").str.replace(",", ".") if decimal == "," else text
+    values = pd.to_numeric(plain, errors="coerce")
     if len(bad := text[values.isna()]):
         raise ValueError(
             f"line {lines[bad.index[0]]}, column {column.name + 1} holds "
@@ -122,15 +114,12 @@ def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
 def table(path: Path) -> dict[str, Stored]:
     import pandas as pd
 
-    check_memory(
-        f"Reading {path}", 5 * path.stat().st_size, CPU, "Save it as .npy or HDF5, which stream."
-    )
+    advice = "Save it as .npy or HDF5, which stream."
+    check_memory(f"Reading {path}", 5 * path.stat().st_size, CPU, advice)
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
-    kept = [
-        (number, line) for number, line in enumerate(text.split("\n"), 1) if not NO_DATA.match(line)
-    ]
+    kept = [(i, line) for i, line in enumerate(text.split("\n"), 1) if not NO_DATA.match(line)]
     del text
     if not kept:
         raise ValueError("it has only comments and blank lines")
@@ -152,13 +141,8 @@ def table(path: Path) -> dict[str, Stored]:
     check_widths([0])
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            frame = pd.read_csv(
-                io.BytesIO("\n".join(lines).encode()),
-                sep=r"\s+" if delimiter == " " else delimiter,
-                header=None,
-                decimal=decimal,
-                skipinitialspace=True,
-            )
+            data, sep = io.BytesIO("\n".join(lines).encode()), delimiter.replace(" ", r"\s+")
+            frame = pd.read_csv(data, sep=sep, header=None, decimal=decimal, skipinitialspace=True)
     except pd.errors.ParserError:
         check_widths(range(len(lines)))
         raise

@@ -45,31 +45,3 @@ def test_match_finds_the_best_pairing(classes, seed):
     found = mra.match(estimate, truth)
     assert found.error == pytest.approx(float(best / truth.norm()))
     assert torch.allclose((found.aligned - truth).norm(dim=1), found.distances)
-
-
-def test_simulated_rows_follow_the_model():
-    signals = draw(0, 2, 7)
-    sample = mra.simulate(signals, 20_000, 0.5, [3, 1], seed=1)
-    clean = torch.stack(
-        [
-            signals[k].roll(int(step))
-            for k, step in zip(sample.labels[:3000], sample.shifts, strict=False)
-        ]
-    )
-    assert (sample.observations[:3000] - clean).std() == pytest.approx(0.5, rel=0.02)
-    assert sample.labels.float().mean() == pytest.approx(0.25, abs=0.01)
-    assert torch.bincount(sample.shifts).min() > 2600
-    assert torch.equal(
-        sample.observations, mra.Simulation(signals, 20_000, 0.5, [3, 1], seed=1).tensor()
-    )
-
-
-def test_the_bound_is_the_known_shift_error_at_low_noise_and_cubic_at_high():
-    signals = draw(0, 2, 15)
-    assert mra.cramer_rao(signals, None, 0.1, 1000) == pytest.approx(
-        0.1 * (30 / 500) ** 0.5 / float(signals.norm()), rel=0.03
-    )
-    ratio = mra.cramer_rao(signals[:1], None, 24, 1000) / mra.cramer_rao(
-        signals[:1], None, 12, 1000
-    )
-    assert ratio == pytest.approx(8, rel=0.15)

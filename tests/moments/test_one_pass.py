@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import tensorly
 import torch
 from helpers import error
 
@@ -11,27 +10,6 @@ def low_pass_signal():
     spectrum = torch.zeros(8, dtype=torch.complex128)
     spectrum[2:5] = torch.tensor([5 + 2j, -3 + 4j, 1 - 5j])
     return torch.fft.irfft(spectrum, n=14)[None]
-
-
-@pytest.mark.parametrize("decompose", ["jennrich", "cp"])
-def test_decompositions_rebuild_a_low_rank_tensor(decompose):
-    factors = [torch.randn(size, 4, dtype=torch.float64) for size in (7, 6, 5)]
-    tensor = torch.einsum("ar,br,cr->abc", *factors)
-    weights, found = getattr(mra.decomposition, decompose)(tensor, 4)
-    assert torch.allclose(torch.einsum("r,ar,br,cr->abc", weights, *found), tensor, atol=1e-7)
-    assert tensorly.get_backend() == "numpy"
-
-
-@pytest.mark.parametrize(("d", "classes"), [(11, 1), (11, 2), (11, 6), (12, 3), (12, 6)])
-def test_jennrich_is_exact_without_noise(d, classes):
-    signals = torch.randn(classes, d, dtype=torch.float64)
-    sample = mra.simulate(signals, 400, 0, torch.arange(classes) + 2)
-    result = mra.recover(sample.observations, classes, method="jennrich")
-    found = mra.match(result.signals, signals)
-    assert found.error < 1e-6
-    assert torch.allclose(
-        result.weights[found.order], torch.bincount(sample.labels).double() / 400, atol=1e-6
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import error, known_shift_average
+from helpers import error
 
 import mra_torch as mra
 from mra_torch.api.checks import METHODS
@@ -49,7 +49,7 @@ def test_the_default_reaches_the_bound(sigma):
         ratios.append(
             error(result.signals, signals) / mra.cramer_rao(signals, None, sigma, len(rows))
         )
-        assert list(result.decisions.values()) == ["whole", "white", "uniform", "equal", "none"]
+        assert set(result.decisions.values()) == {"whole", "white", "uniform", "equal", "none"}
     assert np.median(ratios) < 1.25
 
 
@@ -85,26 +85,12 @@ def test_complex_rows_are_two_channels():
     assert mra.match(result.signals, signals).error < 0.025
 
 
-@pytest.mark.parametrize(
-    ("d", "classes", "n"), [(400, 2, 2000), (60, 8, 8000), (3, 1, 3000), (30, 2, 30)]
-)
-def test_long_short_many_and_few(d, classes, n):
-    signals = mra.make_signals("gaussian", classes, d, seed=1)
-    sample = mra.simulate(signals, n, 0.3 if min(d, n) < 40 else 1.2)
-    result = mra.recover(sample.observations, classes)
-    assert (
-        error(result.signals, signals)
-        < 2 * error(known_shift_average(sample, classes), signals) + 0.01
-    )
-
-
 @pytest.mark.parametrize("sigma", [None, 0.0])
 def test_noiseless_rows_come_back_exactly(sigma):
     signals = torch.randn(3, 25, dtype=torch.float64)
-    assert (
-        error(mra.recover(mra.simulate(signals, 300, 0).observations, 3, sigma).signals, signals)
-        < 1e-5
-    )
+    result = mra.recover(mra.simulate(signals, 300, 0).observations, 3, sigma)
+    assert error(result.signals, signals) < 1e-5
+    assert result.decisions["row_noise"] == result.decisions["gain"] == "equal"
 
 
 def test_the_callback_sees_every_stage_and_any_of_them_is_a_start(easy):

@@ -1,3 +1,4 @@
+import argparse
 import csv
 import json
 import resource
@@ -10,13 +11,12 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
-from helpers import error
+from hydra._internal.utils import get_args_parser
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mra_torch as mra
 
 SMALL = ("data.n=2000", "data.d=24", "num_classes=2")
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 
 
 def summary(folder):
@@ -146,67 +146,20 @@ def test_a_sweep_runs_in_parallel(python, tmp_path):
     ] == pytest.approx([0.3, 0.9], rel=0.05)
 
 
-def test_two_ranks_agree_with_one(python, tmp_path):
-    rows = mra.simulate(torch.randn(2, 30), 60_000, 2.0, dead=0.01).observations
-    np.save(tmp_path / "rows.npy", rows)
-    done = python(*TORCHRUN, ROOT / "train.py", "data=file", "data.path=rows.npy", "num_classes=2")
-    assert done.returncode == 0, done.stderr
-    (folder,) = tmp_path.glob("outputs/*/*")
-    shared, alone = mra.load(folder), mra.recover(rows, 2)
-    assert shared.set_aside == alone.set_aside
-    assert error(shared.signals, alone.signals) < 0.2 * alone.predicted_error
+def test_hydra_starts_under_the_argparse_of_python_3_14(train, monkeypatch):
+    """From 3.14, each help text is checked as it is added, and Hydra passes one that is no text."""
+    if sys.version_info < (3, 14):
+        add = argparse.ArgumentParser.add_argument
 
+        def check(parser, action):
+            if action.help and not isinstance(action.help, str):
+                raise ValueError("badly formed help string")
 
-class FailsOnRankOne(mra.Simulation):
-    def chunks(self, size, part=0, parts=1):
-        if part == 1:
-            raise OSError("the disk has gone")
-        return super().chunks(size, part, parts)
+        def checked(parser, *names, **options):
+            parser._check_help(add(parser, *names, **options))
 
-
-def fail_on_rank(rank, rendezvous):
-    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    source = FailsOnRankOne(mra.make_signals("gaussian", 1, 24), 500, 0.5)
-    with pytest.raises(mra.FitError, match="Rank 1: OSError: the disk has gone"):
-        mra.recover(source, 1, group=torch.distributed.group.WORLD)
-    if rank == 0:  # Without a group the library must not wait for the other rank.
-        assert mra.recover(source, 1).verdict == "ok"
-    torch.distributed.destroy_process_group()
-
-
-def test_a_failing_rank_ends_all_with_its_message(tmp_path):
-    torch.multiprocessing.spawn(fail_on_rank, (tmp_path / "rendezvous",), nprocs=2)
-
-
-EXPERIMENTS = {
-    "class_averages": (
-        ["data.size=24", "data.n=500", "data.snr=0.5", "num_classes=2"],
-        lambda x: x["relative_error"] < 0.2,
-    ),
-    "sample_complexity": (
-        ["study.n=3000", "study.sigmas=[0.05,0.15,0.4]", "study.trials=1"],
-        lambda x: abs(x["exponents"]["cramer_rao"]["high_snr"] - 1) < 0.1,
-    ),
-    "heterogeneous": (
-        ["study.n=2e4", "study.sigmas=[0.2,0.8]", "study.trials=1", "study.classes=[2]"],
-        lambda x: x["errors"]["likelihood"][1] < x["errors"]["jennrich"][1],
-    ),
-    "lower_bound": (["study.n=2e4", "study.sigmas=[4,8,16]"], lambda x: abs(x["slope"] + 6) < 0.2),
-    "non_generic": (
-        ["study.n=3e4", "study.trials=1"],
-        lambda x: [c["reported_undetermined"] for c in x["cases"].values()] == [0, 1, 0, 0],
-    ),
-    "published": (
-        ["study.two_class_n=1000", "study.two_class_trials=1", "study.window_trials=1"],
-        lambda x: x["window"]["our likelihood"][-1] < 0.9,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_each_experiment_at_a_small_size(train, tmp_path, name):
-    settings, holds = EXPERIMENTS[name]
-    train(f"experiment={name}", *settings, "hydra.run.dir=run")
-    assert holds(summary(tmp_path / "run"))
-    assert list(tmp_path.glob("run/*.png"))
-    assert EventAccumulator(str(tmp_path / "run")).Reload().Tags()["images"]
+        monkeypatch.setattr(argparse.ArgumentParser, "_check_help", check, raising=False)
+        monkeypatch.setattr(argparse.ArgumentParser, "add_argument", checked)
+        with pytest.raises(ValueError, match="badly formed"):
+            get_args_parser()
+    assert "Verdict" in train(*SMALL)

@@ -74,3 +74,11 @@ def test_bad_input_is_named():
         mra.Moments(2000, 5)
     with pytest.raises(mra.InputError, match="order"):
         mra.Moments(8, 6)
+
+
+def test_one_compiled_kernel_serves_every_size():
+    for n in (100, 5000):  # Inductor sums long and short axes differently.
+        mra.Moments(9, compile=True).update(torch.randn(n, 9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for d, n in ((12, 77), (30, 9000), (31, 64)):
+            assert mra.Moments(d, compile=True).update(torch.randn(n, d)).count == n

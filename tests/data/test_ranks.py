@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT
+from helpers import error
+
+import mra_torch as mra
+
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+
+
+def test_two_ranks_agree_with_one(python, tmp_path):
+    rows = mra.simulate(torch.randn(2, 30), 60_000, 2.0, dead=0.01).observations
+    np.save(tmp_path / "rows.npy", rows)
+    done = python(*TORCHRUN, ROOT / "train.py", "data=file", "data.path=rows.npy", "num_classes=2")
+    assert done.returncode == 0, done.stderr
+    (folder,) = tmp_path.glob("outputs/*/*")
+    shared, alone = mra.load(folder), mra.recover(rows, 2)
+    assert shared.set_aside == alone.set_aside
+    assert error(shared.signals, alone.signals) < 0.2 * alone.predicted_error
+
+
+class FailsOnRankOne(mra.Simulation):
+    def chunks(self, size, part=0, parts=1):
+        if part == 1:
+            raise OSError("the disk has gone")
+        return super().chunks(size, part, parts)
+
+
+def fail_on_rank(rank, rendezvous):
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    source = FailsOnRankOne(mra.make_signals("gaussian", 1, 24), 500, 0.5)
+    with pytest.raises(mra.FitError, match="Rank 1: OSError: the disk has gone"):
+        mra.recover(source, 1, group=torch.distributed.group.WORLD)
+    if rank == 0:  # Without a group the library must not wait for the other rank.
+        assert mra.recover(source, 1).verdict == "ok"
+    torch.distributed.destroy_process_group()
+
+
+def test_a_failing_rank_ends_all_with_its_message(tmp_path):
+    torch.multiprocessing.spawn(fail_on_rank, (tmp_path / "rendezvous",), nprocs=2)
+
+
+def classify_on_rank(rank, rendezvous):
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    group = torch.distributed.group.WORLD
+    images = mra.simulate_images(mra.particle_views(5, 25), 1200, 0.5, empty=0.1).images
+    images[-3:] = 0  # all in the second rank's share
+    shared, alone = mra.recover_images(images, 5, group=group), mra.recover_images(images, 5)
+    assert shared.set_aside == alone.set_aside
+    assert shared.set_aside["dead"] == 3
+    assert (shared.signals - alone.signals).norm() < 1e-3 * alone.signals.norm()
+    # One batch is all that there is, so the second rank has no rows.
+    rows = [
+        mra.simulate(mra.make_signals("gaussian", 2, 20), 900, 0.5, fractional=True).observations
+    ]
+    assert error(mra.recover(rows, 2, group=group).signals, mra.recover(rows, 2).signals) < 1e-3
+    torch.distributed.destroy_process_group()
+
+
+def test_two_ranks_average_images_as_one_does_and_one_may_be_idle(tmp_path):
+    torch.multiprocessing.spawn(classify_on_rank, (tmp_path / "rendezvous",), nprocs=2)

@@ -1,0 +1,106 @@
+"""Each part, and their combinations, against one brute-force likelihood."""
+
+import itertools
+from dataclasses import replace
+
+import brute_force
+import pytest
+import torch
+from brute_force import FEATURES, Case
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mra_torch.assumptions.gain import NormalGain
+from mra_torch.assumptions.shift_distribution import PSEUDOCOUNT
+from mra_torch.likelihood import parameters
+from mra_torch.likelihood.e_step import Likelihood, statistics
+from mra_torch.likelihood.information import fisher
+from mra_torch.model import Batch
+from mra_torch.model.operator import Mask
+
+OPERATORS = ("identity", "ctf", "mask")
+SUBSETS = [x for r in range(len(FEATURES) + 1) for x in itertools.combinations(FEATURES, r)]
+
+
+def check(case):
+    model = case.model()
+    batch, likelihood = case.batch(model, 9), Likelihood(model, torch.float64)
+    chunk = likelihood.project(batch)
+    posterior, joint = (
+        likelihood.e_step(likelihood.terms(chunk)),
+        brute_force.log_joint(model, batch),
+    )
+    assert torch.allclose(posterior.log_likelihood, joint.logsumexp((1, 2)), rtol=0, atol=1e-9)
+    assert torch.allclose(posterior.responsibilities.flatten(1), joint.flatten(1).softmax(1))
+
+    free = parameters.free(model)
+    step = torch.zeros(len(free), dtype=torch.float64, requires_grad=True)
+    brute_force.log_likelihood(parameters.stepped(model, step), batch).sum().backward()
+    summed = parameters.gradient(model, likelihood.summed([(chunk, posterior)]))
+    scores = parameters.gradient(model, likelihood.by_row(batch)).sum(0)
+    if case.operator == "mask":  # It mixes frequencies, so only each channel's total is exact.
+        parameters.split(free, model)[2].fill_(True)
+        parameters.split(free, model)[3].fill_(False)
+    for found in (summed, scores):
+        assert torch.allclose(found[free], step.grad[free], atol=1e-8)
+    quick = statistics([batch[:4], batch[4:]], model).log_likelihood  # in float32, and in two parts
+    assert float(quick) == pytest.approx(float(posterior.log_likelihood.sum()), abs=1e-3)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("d", [5, 6])
+def test_every_combination_of_parts(d, operator):
+    for features in SUBSETS:
+        check(Case(d, frozenset(features), operator))
+
+
+@given(
+    st.integers(2, 19),
+    st.frozensets(st.sampled_from(FEATURES)),
+    st.sampled_from(OPERATORS),
+    st.integers(1, 3),
+)
+def test_any_size(d, features, operator, channels):
+    check(Case(d, features - ({"fractional"} if d < 5 else set()), operator, channels))
+
+
+def test_a_mask_in_white_noise_is_the_density_of_the_samples_present_whatever_fills_the_gaps():
+    case = Case(7, operator="mask")
+    model = case.model()
+    batch = case.batch(model, 10)
+    rows, present = torch.fft.irfft(batch.coefficients, n=7, norm="ortho"), batch.operator.present
+    noise = torch.distributions.Normal(brute_force.orbit(model), model.noise.variance[:, :1].sqrt())
+    joint = (noise.log_prob(rows[:, None, None]) * present[:, None, None]).sum((3, 4))
+    expected = (joint + brute_force.log_prior(model)).logsumexp((1, 2)).sum()
+    filled = Batch(torch.fft.rfft(rows + 9 * (1 - present), norm="ortho"), Mask(present))
+    assert float(statistics([filled], model).log_likelihood) == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_the_other_parts_m_steps_follow_the_gradient(operator):
+    case = Case(6, frozenset({"fractional", "learned", "gain"}), operator)
+    model = case.model()
+    batch = case.batch(model, 30)
+    stats, spread = statistics([batch], model), torch.tensor(0.1).double().requires_grad_()
+    shares = model.shift_distribution.probabilities.clone().requires_grad_()
+    distribution = replace(model.shift_distribution, probabilities=shares)
+    moving = replace(model, gain=NormalGain(spread), shift_distribution=distribution)
+    brute_force.log_likelihood(moving, batch).sum().backward()
+    counts = shares * shares.grad + PSEUDOCOUNT
+    found = model.shift_distribution.updated(stats).probabilities
+    assert torch.allclose(found, counts / counts.sum(1, True), atol=1e-5)
+    expected = 0.1 + 2 * 0.1**2 * float(spread.grad) / 30
+    assert model.gain.updated(stats).variance == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("features", "operator"), [((), "mask"), (FEATURES, "identity"), (FEATURES, "ctf")]
+)
+def test_the_information_is_the_covariance_of_the_scores_of_independent_rows(features, operator):
+    case = Case(6, frozenset(features), operator, channels=1)
+    model = case.model()
+    batch, free = case.batch(model, 20_000), parameters.free(model)
+    likelihood = Likelihood(model)
+    scores = [parameters.gradient(model, likelihood.by_row(x)) for x in batch.split(2000)]
+    expected = torch.cat(scores).double().square().mean(0)
+    assert torch.allclose(fisher(model, 20_000, 0, batch).diagonal[free], expected[free], rtol=0.15)

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from helpers import error, known_shift_average
+
+import mra_torch as mra
+
+
+@pytest.mark.parametrize(
+    ("weights", "flaws"),
+    [([1], {}), ([1, 1, 1, 1], {}), ([49, 49, 2], {}), ([1, 1], {"noise_spread": 5})],
+)
+def test_auto_counts_the_classes(weights, flaws):
+    signals = torch.randn(len(weights), 36)
+    result = mra.recover(mra.simulate(signals, 15_000, 1.1, weights, **flaws).observations, "auto")
+    assert result.num_classes == len(weights) == min(result.criteria, key=result.criteria.get)
+    assert error(result.signals, signals) < 0.07
+
+
+def test_two_noise_levels_hide_no_class():
+    signals = torch.randn(2, 45)
+    levels = torch.tensor([[0.4], [2.0]]).repeat(3000, 1)
+    rows = mra.simulate(signals, 6000, 0).observations + levels * torch.randn(6000, 45)
+    assert error(mra.recover(rows, "auto").signals, signals, centred=True) < 0.02
+
+
+def test_spare_classes_are_named():
+    signals = torch.randn(2, 36)
+    sample = mra.simulate(signals, 10_000, 1.0)
+    result = mra.recover(sample.observations, 4)
+    assert result.spare == (2, 3)
+    assert result.weights[2:].tolist() == [0, 0]
+    assert error(result.signals[:2], signals) < 1.2 * error(known_shift_average(sample, 2), signals)

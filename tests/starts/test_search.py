@@ -1,0 +1,39 @@
+import pytest
+import torch
+from helpers import error, known_shift_average
+
+import mra_torch as mra
+
+
+@pytest.mark.parametrize(("d", "sigma"), [(72, 0.4), (311, 1.0)])
+def test_smooth_similar_signals(d, sigma):
+    signals = mra.make_signals("smooth", 3, d, seed=d)
+    sample = mra.simulate(signals, 4000, sigma)
+    found = error(mra.recover(sample.observations, 3).signals, signals, fractional=True)
+    assert found < 2 * error(known_shift_average(sample, 3), signals)
+
+
+def test_a_rare_loud_class_is_not_junk_but_magnified_rows_are():
+    signals = torch.randn(2, 30) * torch.tensor([[1.0], [10.0]])
+    assert (
+        error(
+            mra.recover(mra.simulate(signals, 4000, 0.5, [19, 1]).observations, 2).signals, signals
+        )
+        < 0.01
+    )
+    rows = mra.simulate(signals[:1], 4000, 0.5).observations
+    rows[:80] *= 20
+    assert mra.recover(rows, 1).set_aside["junk"] == 80
+
+
+@pytest.mark.parametrize(
+    ("d", "classes", "n"), [(400, 2, 2000), (60, 8, 8000), (3, 1, 3000), (30, 2, 30)]
+)
+def test_long_short_many_and_few(d, classes, n):
+    signals = mra.make_signals("gaussian", classes, d, seed=1)
+    sample = mra.simulate(signals, n, 0.3 if min(d, n) < 40 else 1.2)
+    result = mra.recover(sample.observations, classes)
+    assert (
+        error(result.signals, signals)
+        < 2 * error(known_shift_average(sample, classes), signals) + 0.01
+    )
