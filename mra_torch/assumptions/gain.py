@@ -74,16 +74,14 @@ class EqualGain(Assumption):
             scores.append((posterior.first * excess).sum((1, 2)) - expected)
             information += float(expected.double().square().sum())
         score = torch.cat(scores).double()
-        return float(score.sum()) / (information + 1e-300), float(
-            score.sum() / (score.norm() + 1e-300)
-        )
+        total = float(score.sum())
+        return total / (information + 1e-300), total / (float(score.norm()) + 1e-300)
 
     def tested(self, fit: Fit) -> Revision | None:
         # With the noise that the residuals show, or too small a given σ would read as gains.
         model = fit.estimate
-        seen = replace(
-            model, gain=Gain(), noise=model.noise.nearest(fit.stats.variance.clamp_min(NOISE_FLOOR))
-        )
+        noise = model.noise.nearest(fit.stats.variance.clamp_min(NOISE_FLOOR))
+        seen = replace(model, gain=Gain(), noise=noise)
         variance, deviations = self._score(seen)
         effect = variance * _energy(seen)
         if isinstance(model.gain, NormalGain):

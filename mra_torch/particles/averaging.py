@@ -45,8 +45,8 @@ def full_statistics(
     compressed = Likelihood(replace(model, group=FractionalShifts(model.d, points)))
     zeros, dof = model.signals.new_zeros((len(model), *basis.shape)), basis.dof.to(model.weights)
     group = FractionalShifts(2 * basis.shape[1] - 1, points)
-    blank = Model(zeros, model.weights, group, Noise(torch.ones_like(dof), dof))
-    full = Likelihood(blank, compressed.dtype)
+    origin = Model(zeros, model.weights, group, Noise(torch.ones_like(dof), dof))
+    full = Likelihood(origin, compressed.dtype)
     size = compressed.chunk_size
     return full.summed(
         (full.project(whole), compressed.e_step(compressed.terms(compressed.project(short))))
