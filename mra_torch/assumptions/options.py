@@ -17,10 +17,11 @@ CHOICES |= {"junk": ("auto", "keep"), "spare_classes": ("auto", "keep")}
 if TYPE_CHECKING:
     Choices = Any
 else:
-    Choices = make_dataclass("Choices", [(name, str, "auto") for name in CHOICES], frozen=True)
+    _FIELDS = [(name, str, "auto") for name in CHOICES]
+    Choices = make_dataclass("Choices", _FIELDS, frozen=True, kw_only=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options(Choices):
     """Keyword options of `recover`: these, and one for each of ``CHOICES``, by default ``auto``."""
 

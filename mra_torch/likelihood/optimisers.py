@@ -17,6 +17,7 @@ CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM 
 FAST_RATE = 0.2  # EM beats Newton while each step gains under this share of the last one. Tuned.
 FAR = 0.5  # nats per row: no quadratic describes a step that gains more
 PLATEAU_PASSES = 8  # If so many gain under a nat in all, nothing more is to be learnt. Tuned.
+MOST_PRIORS = 6  # Two priors that are as good as each other can take turns for ever.
 PRIOR_MATTERS = 0.01  # the median shrinkage above which learning the prior again can move the fit
 
 
@@ -39,6 +40,7 @@ def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) 
     """EM while that is fast, and then Newton steps in a trust region."""
     fit, used = _by_fast_em(start, rows, passes, seed, report)
     anchor, radius = fit, 1.0  # The anchor is where the covariance and the prior were last set.
+    priors = 0
     pairs: newton.Pairs = []
     gains: list[float] = []
     while used + len(gains) < passes and math.isfinite(fit.objective):
@@ -48,11 +50,12 @@ def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) 
         model, nats = newton.other_parts_updated(fit)
         slope, stale = float(fit.gradient @ step), newton.is_stale(fit)
         arrived = slope / 2 + nats <= tolerance(model)
-        if arrived and not stale and (fit is anchor or fit.shrinkage.median() <= PRIOR_MATTERS):
+        settled = fit is anchor or priors >= MOST_PRIORS
+        if arrived and not stale and (settled or fit.shrinkage.median() <= PRIOR_MATTERS):
             return replace(fit, converged=True, last_step=step * parameters.safe_share(model, step))
         if arrived or (stale and len(pairs) >= 3):
             fit = anchor = _refreshed(fit, stale, rows, seed)
-            pairs, radius = [], 1.0
+            pairs, radius, priors = [], 1.0, priors + (not stale)
             continue
 
         share = min(radius, newton.trusted_share(model, step))
