@@ -20,7 +20,11 @@ model:
   shift_distribution: auto # uniform | learned
   row_noise: auto # equal | varying
   baseline: auto # none | per_row
-  gain: auto # equal | varying
+  gain: auto # equal | varying | signed
+  mirror: auto # separate | together
+  edges: auto # cyclic | open
+  outliers: auto # none | samples
+  channel_noise: auto # independent | correlated
   junk: auto # keep
   prior: auto # none
   spare_classes: auto # keep

@@ -4,11 +4,43 @@ import torch
 
 import mra_torch as mra
 from mra_torch.images.geometry import radii, rotate, translate
+from mra_torch.metrics.signals import nearest_forms
+
+TEXTBOOK = {
+    "shifts": "whole",
+    "noise": "white",
+    "shift_distribution": "uniform",
+    "row_noise": "equal",
+    "baseline": "none",
+    "gain": "equal",
+    "mirror": "separate",
+    "edges": "cyclic",
+    "outliers": "none",
+    "channel_noise": "independent",
+}
 
 
 def error(estimate, truth, fractional=False, centred=False):
     estimate, truth = (x - x.mean(-1, True) * centred for x in (estimate.double(), truth.double()))
     return mra.match(estimate, truth, fractional=fractional).error
+
+
+def true_error(result, truth, **flaws):
+    """What ``predicted_error`` predicts, for rows simulated with these flaws.
+
+    Where classes are missing, it is the error of those that were found.
+    """
+    found, truth = result.signals[: result.model.num_classes].double(), truth.double()
+    forms = {
+        "mirror": "mirrored" in flaws,
+        "signed": "negated" in flaws,
+        "windows": "jitter" in flaws,
+    }
+    truth = nearest_forms(truth, found, **forms)
+    if result.decisions.get("baseline") == "per_row" or "baseline" in flaws:
+        found, truth = (x - x.mean(-1, True) for x in (found, truth))
+    paired = mra.match(truth, found, fractional=True)
+    return float(paired.distances.norm() / (paired.aligned - truth.mean((0, -1), True)).norm())
 
 
 def known_shift_average(sample, classes):

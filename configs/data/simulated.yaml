@@ -20,3 +20,13 @@ missing: 0.0 # share of rows with a NaN
 centred: false # each row's mean is removed
 baseline: 0.0 # deviation of a constant added to each row
 units: 1.0 # factor on everything
+uneven: false # each whole shift has a random probability of its own
+jitter: null # rows are windows on longer signals, off by up to this many samples
+gain_spread: 0.0 # deviation of the log of each row's gain
+negated: 0.0 # share of rows whose signal is upside down
+mirrored: 0.0 # share of rows that are reversed
+gaps: 0.0 # share of samples that are NaN
+padding: 0.0 # each row ends in NaN, for up to this share of its length
+spikes: 0.0 # share of samples that are off by 30 sigma
+noise_tails: null # the noise is Student's t with so many degrees of freedom; 1 is Cauchy
+channel_correlation: 0.0 # of the noise, between neighbouring channels

@@ -17,7 +17,8 @@ from mra_torch.starts.moments import decomposable_classes, decomposition_order
 ONE_PASS = ("jennrich", "cp", "moments")
 METHODS = ("likelihood", *ONE_PASS, "em", "synchronize")
 # Every method copes with baselines, since none of their results would survive them.
-TEXTBOOK = {x.option: next(iter(x.words)) for x in ASSUMPTIONS if x.option != "baseline"}
+TEXTBOOK = {x.option: x.textbook() for x in ASSUMPTIONS if x.option != "baseline"}
+NEED_ROWS = ("edges", "gain", "mirror", "outliers", "channel_noise")  # They change the invariants.
 
 
 def check_options(method: str, options: dict[str, Any]) -> Options:
@@ -27,6 +28,9 @@ def check_options(method: str, options: dict[str, Any]) -> Options:
     checked = Options.of(options, **(TEXTBOOK if method in ("em", "synchronize") else {}))
     if method in ("jennrich", "cp") and checked.shifts == "fractional":
         raise InputError(f"method={method} needs whole shifts. Use method=moments or likelihood.")
+    for name in NEED_ROWS if method in ONE_PASS else ():
+        if (value := getattr(checked, name)) not in ("auto", TEXTBOOK[name]):
+            raise InputError(f"method={method} cannot model {name}={value}. Use method=likelihood.")
     return checked
 
 

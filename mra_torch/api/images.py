@@ -32,6 +32,8 @@ SAMPLE_IMAGES, SAMPLE_PER_CLASS = 20_000, 500
 # form a continuum, so two classes that are nearly the same are both real.
 FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none", "spare_classes": "keep"}
 FIXED |= {"gain": "equal"}  # Offsets and blurred classes would read as gains.
+FOR_ROWS = {name: checks.TEXTBOOK[name] for name in checks.NEED_ROWS if name != "gain"}
+FIXED |= FOR_ROWS
 
 
 def recover_images(
@@ -84,6 +86,9 @@ def recover_images(
     size = 14.0 * count * crop**2 + 3.0 * detail**4
     check_memory(f"Classifying {source.name}", size, device, "Lower crop or detail.")
     settings = Settings(Options.of(options, **FIXED), checks.check_seed(seed))
+    for name, value in vars(settings.options).items():
+        if value != FOR_ROWS.get(name, value) or value == "signed":
+            raise InputError(f"{name}={value} is for rows of samples, not for images.")
     decided = {x for x in CHOICES if getattr(settings.options, x) != FIXED.get(x)}
     request = Request("likelihood", classes, source.dtype, source.device, decided)
     ranks = Ranks(source, device, group, monitor.on_read)

@@ -21,7 +21,7 @@ from mra_torch.data.rows import SourceRows, sample_size
 from mra_torch.data.source import as_source
 from mra_torch.invariants.corrections import add_constant, rescale
 from mra_torch.invariants.moments import Moments
-from mra_torch.model import NOISE_FLOOR, Model
+from mra_torch.model import NOISE_FLOOR, Batch, Model
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.results.progress import Callback, Monitor
 from mra_torch.results.result import Result
@@ -113,9 +113,9 @@ class Run:
     def on_rows(self, ranks: Ranks, check_rows: Callable[[int], None]) -> Result:
         """Read rows, take invariants, start, refine, report."""
         method, classes, source = self.request.method, self.request.num_classes, ranks.shard.source
+        one_pass, keep_junk = method in checks.ONE_PASS, self.settings.options.junk == "keep"
         sample = source.sample(sample_size(source), self.settings.seed).to(ranks.device)
-        basis = SampleBasis.fit(sample, source.name, self.settings.options.junk == "keep")
-        one_pass = method in checks.ONE_PASS
+        basis = SampleBasis.fit(sample, source.name, keep_junk, gaps=not one_pass)
         dtype = source.dtype.to_complex() if one_pass else torch.complex64
         rows = SourceRows.of(ranks, basis, sample, dtype, many_passes=not one_pass)
         del sample
@@ -129,7 +129,7 @@ class Run:
             outcome = self._one_pass(MeanInvariants.of(rows, null, order), settings)
         else:
             outcome = by_likelihood(Solver(rows, null, settings, method), classes)
-        return self._result(outcome, basis, *rows.census().tolist())
+        return self._result(outcome, basis, *rows.census().tolist(), sample=rows.sample)
 
     def on_moments(self, moments: Moments, device: torch.device) -> Result:
         raw = MeanInvariants(moments.table, moments.sums.to(device) / moments.count, moments.count)
@@ -160,10 +160,19 @@ class Run:
             return by_moments(data, classes, settings)
         return by_decomposition(data, classes, settings, cp=method == "cp")
 
-    def _result(self, outcome: Outcome, basis: SampleBasis, count: int, *faults: int) -> Result:
+    def _result(
+        self,
+        outcome: Outcome,
+        basis: SampleBasis,
+        count: int,
+        *faults: int,
+        sample: Batch | None = None,
+    ) -> Result:
         outcome = outcome.in_canonical_form()
         if outcome.errors is not None:
             outcome = replace(outcome, model=outcome.model.regridded())
+        if sample is not None:
+            outcome = outcome.checked(sample, count, self.settings.seed)
         aside = dict.fromkeys(FAULTS, 0) | dict(zip(FAULTS, faults, strict=False))
         estimate = in_samples(outcome, basis)
         return summarise(outcome, estimate, basis, self.request, self.monitor.stage, count, aside)
@@ -179,7 +188,7 @@ def _restated(start: Result, basis: SampleBasis, null: Model) -> Model:
     ):
         got = f"one for shape {old.shape}" if old is not None else type(start).__name__
         raise InputError(f"start must be a Result for rows of shape {basis.shape}, got {got}.")
-    model, ratio = moved(start.model, null.device), (old.scale / basis.scale)[:, None]
+    model, ratio = moved(start.model, null.device).in_rows(), (old.scale / basis.scale)[:, None]
     signals = model.signals * ratio
     signals[:, :, 0] += (old.offset - basis.offset) / basis.scale * basis.d**0.5
     variance = (model.noise.variance * ratio**2).clamp_min(NOISE_FLOOR)

@@ -21,11 +21,14 @@ def as_text(value: str) -> str:
 
 
 def _columns(
-    found: Assignment, start: int, origins: list[str] | None
+    found: Assignment, start: int, origins: list[str] | None, decisions: dict[str, str]
 ) -> dict[str, tuple[str, Any]]:
     """By heading: the format and the values."""
     rows = range(start, start + len(found.labels))
-    columns = {"row": ("%d", rows), "label": ("%d", found.labels.tolist())}
+    columns: dict[str, tuple[str, Any]] = {
+        "row": ("%d", rows),
+        "label": ("%d", found.labels.tolist()),
+    }
     shifts = ("%.4f" if found.shifts.is_floating_point() else "%d", found.shifts.tolist())
     if found.offsets is None:
         columns["shift"] = shifts
@@ -33,7 +36,13 @@ def _columns(
         y, x = found.offsets.T.tolist()
         columns |= {"angle": shifts, "offset_y": ("%.2f", y), "offset_x": ("%.2f", x)}
     columns["probability"] = ("%.4f", (found.probabilities.amax(1) * (found.labels >= 0)).tolist())
-    return columns if origins is None else columns | {"source": ("%s", map(as_text, origins))}
+    if origins is not None:
+        columns["source"] = ("%s", map(as_text, origins))
+    if decisions.get("gain", "equal") != "equal":
+        columns["gain"] = ("%.4f", found.gains.tolist())
+    if decisions.get("mirror") == "together":
+        columns["mirrored"] = ("%d", found.mirrored.tolist())
+    return columns
 
 
 def write_assignments(
@@ -53,7 +62,8 @@ def write_assignments(
     ):
         for found in result.assignments(source, device):
             found = moved(found, CPU)
-            columns = _columns(found, done, source.origins(done, done + len(found.labels)))
+            origins = source.origins(done, done + len(found.labels))
+            columns = _columns(found, done, origins, result.decisions)
             formats, values = zip(*columns.values(), strict=True)
             file.write("" if done else ",".join(columns) + "\n")
             file.write("".join(map((",".join(formats) + "\n").__mod__, zip(*values, strict=True))))

@@ -97,13 +97,15 @@ def _images_figure(result: Result, comparison: Comparison | None) -> Figure:
 
 
 def diagnostics_figure(result: Result) -> Figure:
-    """How far to trust each frequency, and whatever else was learnt: noise colour, shifts, K."""
-    model, images = result.model, isinstance(result.basis, PixelBasis)
+    """How far to trust each frequency, what the fit leaves, and any noise colour, shifts and BIC."""
+    model, images = result.model.in_rows(), isinstance(result.basis, PixelBasis)
     coloured = result.decisions["noise"] == "coloured" and not images
     learned = result.decisions.get("shift_distribution") == "learned"
-    wanted = [True, coloured, learned, bool(result.criteria)]
-    figure = canvas(4.6 * sum(wanted) + 1, 3.4)
-    panels = iter(figure.subplots(1, sum(wanted), squeeze=False)[0])
+    wanted = [True, coloured, learned, bool(result.criteria), result.residual_variance is not None]
+    columns = sum(wanted) if sum(wanted) < 4 else math.ceil(sum(wanted) / 2)
+    rows = math.ceil(sum(wanted) / columns)
+    figure = canvas(4.6 * columns + 1, 3.4 * rows)
+    panels = (figure.add_subplot(rows, columns, i + 1) for i in range(sum(wanted)))
     shown = range(min(model.num_classes, 10))
 
     axes = next(panels)
@@ -114,6 +116,12 @@ def diagnostics_figure(result: Result) -> Figure:
     unit = "box" if images else "row"
     axes.set(title="Signal to noise of the estimate", xlabel=f"cycles per {unit}")
     axes.legend(fontsize=8, ncols=1 + len(shown) // 6, frameon=False)
+    if result.residual_variance is not None:
+        axes = next(panels)
+        axes.plot(result.residual_variance[: len(shown)].cpu().T, lw=1.2)
+        axes.axhline(1, color="0.5", ls=":")
+        axes.set(title=f"Aligned residuals: misfit {result.misfit:.0%}", xlabel="sample")
+        axes.set(ylabel="variance over the noise's", ylim=(0, max(2, axes.get_ylim()[1])))
     if wanted[1]:
         axes, noise = next(panels), model.noise.variance[:MOST_CHANNELS, 1:].cpu()
         axes.semilogy(range(1, noise.shape[1] + 1), (noise / noise.mean(1, True)).T)

@@ -76,7 +76,7 @@ def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
     """The content of ``summary.json``."""
     names = (
         "finished method stage verdict converged num_classes weights sigma predicted_error "
-        "rows_needed undetermined spare count set_aside decisions criteria notes snr"
+        "rows_needed undetermined spare count set_aside decisions criteria notes snr misfit"
     )
     content = {name: getattr(result, name) for name in names.split()}
     if result.decisions.get("shift_distribution") == "learned":

@@ -15,10 +15,11 @@ from mra_torch.core.shifts import shift
 from mra_torch.data.reading import read, read_signals
 from mra_torch.data.source import ArraySource, Source
 from mra_torch.metrics.images import match_images
-from mra_torch.metrics.signals import match
+from mra_torch.metrics.signals import match, nearest_forms
 from mra_torch.results.result import Result
+from mra_torch.simulation.flaws import Flaws
 from mra_torch.simulation.images import particle_views, simulate_images
-from mra_torch.simulation.rows import Flaws, Simulation, make_signals
+from mra_torch.simulation.rows import Simulation, make_signals
 
 SHOWCASE_WEIGHTS, SHOWCASE_VIEWS = [0.5, 0.3, 0.2], 6
 
@@ -49,6 +50,12 @@ class Problem:
             moved = result.decisions.get("centring") == "always"
             found, laid = match_images(signals, truth, translations=moved), truth
         else:
+            decided = result.decisions
+            forms = {
+                "mirror": decided.get("mirror") == "together",
+                "signed": decided.get("gain") == "signed",
+            }
+            truth = nearest_forms(truth, signals, windows=decided.get("edges") == "open", **forms)
             centred = self.centred or result.decisions.get("baseline") == "per_row"
             means = signals.mean(-1, True) * centred
             truth = truth - truth.mean(-1, True) * centred

@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mra_torch.assumptions.options import Options
 from mra_torch.core.errors import InputError
-from mra_torch.simulation.rows import Flaws
+from mra_torch.simulation.flaws import Flaws
 
 T = TypeVar("T")
 

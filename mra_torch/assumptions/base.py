@@ -10,7 +10,9 @@ from mra_torch.likelihood.fit import Fit
 from mra_torch.model import Batch, Model, Part
 
 SIGNIFICANT = 5.0  # standard deviations, which chance reaches once in three million tests
+DECISIVE = 30.0  # nats, which a few more parameters never gain by chance
 TEST_ROWS = 2000  # enough to show a variance to 3%
+TEST_VALUES = 1 << 15  # enough to show a correlation to 0.5%, or 30 outliers in a share of 0.1%
 
 
 class Revision(NamedTuple):
@@ -18,6 +20,11 @@ class Revision(NamedTuple):
 
     model: Model
     nats: float
+
+    @classmethod
+    def by_value(cls, fit: Fit, found: tuple[Model, float] | None) -> "Revision | None":
+        """From a model, if any, and the nats that it gains on each value of a row."""
+        return found and cls(found[0], found[1] * fit.count * fit.model.dimension)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,9 @@ class Assumption(ABC):
     words: ClassVar[dict[str, str]]  # each value of the option, the textbook's first, in words
     parts: ClassVar[tuple[type[Part], ...]] = ()  # those that it brings
     reported: ClassVar[bool] = True  # in ``result.decisions``
+    has_rivals: ClassVar[bool] = (
+        False  # searches begin with the textbook's value, and `rivals` follow
+    )
 
     choices: Mapping[str, str]  # the user's, by option
     rows: Rows
@@ -47,6 +57,14 @@ class Assumption(ABC):
     def imposed(self, model: Model, value: str) -> Model:
         """``model`` with that value."""
 
+    def reconciled(self, model: Model) -> Model:
+        """``model`` with this decision kept, in a form that suits the others."""
+        return model
+
+    def rivals(self, model: Model, pilot: Batch) -> list[Model]:
+        """Alternatives to a start that deserve a search of their own. Only while `is_open`."""
+        return []
+
     def screened(self, model: Model) -> Model:
         """A start for the fit, after whatever cheap test can be made first. Only for ``auto``."""
         return model
@@ -55,11 +73,15 @@ class Assumption(ABC):
         """A better model, if the fit to all rows calls for one. Only while `is_open`."""
         return None
 
+    @classmethod
+    def textbook(cls) -> str:
+        return next(iter(cls.words))
+
     @property
     def is_open(self) -> bool:
         return self.choice == "auto"
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
         """For the search for a start, in which a wrong assumption could cost a class."""
         return model
 

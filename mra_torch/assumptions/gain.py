@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mra_torch.assumptions import reflections
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.reflections import SIGN
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model import NOISE_FLOOR, Batch, Gain, Model, RowNoise, Statistics, Terms
@@ -16,6 +18,8 @@ from mra_torch.model import NOISE_FLOOR, Batch, Gain, Model, RowNoise, Statistic
 # Gains that move a row along its signal by less than this share of the noise's variance there
 # change no estimate, and their own variance is learnt very slowly.
 LEAST_EFFECT = 0.2
+# Per row. Gains that are worth less than this are not worth a class either. Tuned.
+SPLITTING_NATS = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,48 +53,53 @@ class NormalGain(Gain):
 
 
 class EqualGain(Assumption):
+    """Signs are reflections, and under them the gains' sizes may vary or not."""
+
     option, parts = "gain", (NormalGain,)
     words: ClassVar = {"equal": "equal gains", "varying": "gain varies by row"}
+    words |= {"signed": "some rows upside down"}
+    has_rivals = True
 
     @staticmethod
     def decision(model: Model) -> str:
-        return "varying" if isinstance(model.gain, NormalGain) else "equal"
+        return "signed" if reflections.reflects(model, SIGN) else model.gain.kind
+
+    @property
+    def is_open(self) -> bool:
+        return self.choice in ("auto", "signed")
 
     def imposed(self, model: Model, value: str) -> Model:
-        if value == self.decision(model):
+        model = reflections.with_reflection(model, SIGN, value == "signed")
+        if value in ("signed", model.gain.kind):
             return model
         if value == "equal":
             return replace(model, gain=Gain())
-        variance = max(self._score(model)[0], min(LEAST_EFFECT / _energy(model), 1))
-        return replace(model, gain=NormalGain(variance))
+        estimate = _score(model, self.rows.sample[:TEST_ROWS])[0]
+        return replace(model, gain=NormalGain(max(estimate, min(LEAST_EFFECT / _energy(model), 1))))
 
-    def _score(self, model: Model) -> tuple[float, float]:
-        """At equal gains: a first estimate of their variance, and its score in deviations."""
-        likelihood, scores, information = Likelihood(model), [], 0.0
-        for terms in map(likelihood.terms, likelihood.chunks([self.rows.sample[:TEST_ROWS]])):
-            energy = terms.energy.to(terms.cross)
-            excess, posterior = (terms.cross - energy).square_(), likelihood.e_step(terms)
-            expected = (posterior.responsibilities * energy).sum((1, 2))
-            scores.append((posterior.first * excess).sum((1, 2)) - expected)
-            information += float(expected.double().square().sum())
-        score = torch.cat(scores).double()
-        total = float(score.sum())
-        return total / (information + 1e-300), total / (float(score.norm()) + 1e-300)
-
-    def tested(self, fit: Fit) -> Revision | None:
-        # With the noise that the residuals show, or too small a given σ would read as gains.
-        model = fit.estimate
-        noise = model.noise.nearest(fit.stats.variance.clamp_min(NOISE_FLOOR))
-        seen = replace(model, gain=Gain(), noise=noise)
-        variance, deviations = self._score(seen)
-        effect = variance * _energy(seen)
+    def _varied(self, model: Model, rows: Batch) -> tuple[Model, float] | None:
+        """With gains of varying size taken on or dropped, and the nats per row for that."""
+        variance, deviations = _score(replace(model, gain=Gain()), rows)
+        effect = variance * _energy(model)
         if isinstance(model.gain, NormalGain):
-            idle = deviations < SIGNIFICANT / 2
-            return Revision(self.imposed(model, "equal"), 0.0) if idle else None
+            return (replace(model, gain=Gain()), 0.0) if deviations < SIGNIFICANT / 2 else None
         if deviations < SIGNIFICANT or effect < LEAST_EFFECT:
             return None
-        nats = fit.count * (effect - np.log1p(effect)) / 2
-        return Revision(replace(model, gain=NormalGain(variance)), nats)
+        return replace(model, gain=NormalGain(variance)), (effect - np.log1p(effect)) / 2
+
+    def rivals(self, model: Model, pilot: Batch) -> list[Model]:
+        found = reflections.rivals(model, SIGN, pilot, self.null)
+        # Classes that differ in strength alone are what a search without gains would make.
+        varied = self._varied(model, pilot[:TEST_ROWS]) if model.gain.kind == "equal" else None
+        return [*found, varied[0]] if varied and varied[1] > SPLITTING_NATS else found
+
+    def tested(self, fit: Fit) -> Revision | None:
+        if self.choice == "auto" and (signed := reflections.tested(fit, SIGN, self.rows.sample)):
+            return signed
+        # With the noise that the residuals show, or too small a given σ would read as gains.
+        noise = fit.model.noise.nearest(fit.stats.variance.clamp_min(NOISE_FLOOR))
+        found = self._varied(replace(fit.estimate, noise=noise), self.rows.sample[:TEST_ROWS])
+        return found and Revision(replace(fit.estimate, gain=found[0].gain), fit.count * found[1])
 
     def finished(self, model: Model) -> Model:
         """Scale each signal to the plain average of its rows, at which their mean gain is 1.
@@ -110,6 +119,20 @@ class EqualGain(Assumption):
         variance = (excess_squares.sum() / energy_squares.sum() - bias**2) / (1 + bias) ** 2
         gain = NormalGain(float(variance.clamp(1e-12, own)))
         return _scaled(model, *self.rows.total(_excess, model, gain)[:2])
+
+
+def _score(model: Model, rows: Batch) -> tuple[float, float]:
+    """At equal gains: a first estimate of their variance, and its score in deviations."""
+    likelihood, scores, information = Likelihood(model), [], 0.0
+    for terms in map(likelihood.terms, likelihood.chunks([rows])):
+        energy = terms.energy.to(terms.cross)
+        excess, posterior = (terms.cross - energy).square_(), likelihood.e_step(terms)
+        expected = (posterior.responsibilities * energy).sum((1, 2))
+        scores.append((posterior.first * excess).sum((1, 2)) - expected)
+        information += float(expected.double().square().sum())
+    score = torch.cat(scores).double()
+    total = float(score.sum())
+    return total / (information + 1e-300), total / (float(score.norm()) + 1e-300)
 
 
 def _scaled(model: Model, excess: Tensor, energy: Tensor) -> Model:
@@ -133,6 +156,7 @@ def _excess(batches: Iterable[Batch], model: Model, gain: Gain) -> Tensor:
             logits += (torch.special.ndtr(moments[0] * moments[1].rsqrt()) + 1e-9).log()
         p = logits.flatten(1).softmax(1).view_as(logits)
         sums = torch.stack([(p * (cross - energy)).sum(2), (p * energy).sum(2)])
+        sums = sums.unflatten(2, (len(model), -1)).sum(3)
         total += torch.cat([sums, sums.square()]).sum(1)
     return total
 

@@ -6,22 +6,26 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.base import Assumption, Revision
+from mra_torch.assumptions import autoregression
+from mra_torch.assumptions.autoregression import AutoregressiveNoise
+from mra_torch.assumptions.base import TEST_VALUES, Assumption, Revision
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model import NOISE_FLOOR, Batch, Mask, Model, Noise, RowNoise, Shifts, Statistics
+from mra_torch.likelihood.residuals import Residuals
+from mra_torch.model import NOISE_FLOOR, Batch, Model, Noise, RowNoise, Shifts, Statistics
 
 SURVEY_ROWS = 8192  # enough to show each frequency's power to 1%
 # With fewer rows than this for each class, a search could make a variance vanish. Tuned.
 FEWEST_ROWS_FOR_COLOUR = 30
+LEAST_EFFECT = 0.002  # nats per value, under a mask: a correlation of 6% between neighbours
 
 
 @dataclass(frozen=True, eq=False)
 class ColouredNoise(Noise):
     """Each frequency has a variance of its own."""
 
-    kind = "coloured"
+    kind, memory = "coloured", autoregression.ORDER
 
     def nearest(self, variance: Tensor) -> Self:
         return replace(self, variance=variance)
@@ -89,7 +93,7 @@ def score_test(fit: Fit, against: slice, freed: slice) -> float:
     sets = []
     for frequencies in (freed, against):
         sets.append(parameters.free(white))
-        _, _, levels, spectrum = parameters.split(sets[-1], white)
+        _, _, levels, spectrum, _ = parameters.split(sets[-1], white)
         spectrum[:, frequencies] = white.noise.fitted[:, frequencies]
         levels &= (white.noise.fitted & ~spectrum).any(1)
     return fit.score_test(*sets)
@@ -102,20 +106,45 @@ def _colour_nats(noise: Noise, count: int) -> float:
 
 
 class WhiteNoise(Assumption):
-    option, parts = "noise", (ColouredNoise, GivenNoise)
+    option, parts = "noise", (ColouredNoise, GivenNoise, AutoregressiveNoise)
     words: ClassVar = {"white": "white noise", "coloured": "coloured noise"}
 
     @staticmethod
     def decision(model: Model) -> str:
-        return "coloured" if isinstance(model.noise, ColouredNoise) else "white"
+        return "coloured" if model.noise.memory else "white"
 
     def imposed(self, model: Model, value: str) -> Model:
-        kind = Noise if value == "white" else ColouredNoise
-        return replace(model, noise=kind.like(model.noise))
+        kind: type[Noise] = AutoregressiveNoise if model.masks(self.rows.sample) else ColouredNoise
+        return replace(model, noise=(Noise if value == "white" else kind).like(model.noise))
+
+    def reconciled(self, model: Model) -> Model:
+        return self.imposed(model, "coloured") if model.noise.memory else model
+
+    @property
+    def is_open(self) -> bool:
+        """Under a mask the spectrum is tested even if the user has said that there is one."""
+        return self.choice != "white"
+
+    def _under_a_mask(self, model: Model, rows: Batch) -> tuple[Model, float] | None:
+        """With the noise that ``rows`` show, if that is another; and the nats per value."""
+        rows = rows[: max(2 * TEST_VALUES // model.row_length // model.channels, 8 * len(model))]
+        residuals, old = Residuals.of(model, rows, self.seed), model.noise
+        rivals = Noise.like(old), autoregression.estimated(residuals, self.seed), old
+        white, coloured, now = (autoregression.nats_per_value(residuals, x) for x in rivals)
+        least = (
+            LEAST_EFFECT + price(autoregression.ORDER * model.channels) / residuals.regular.sum()
+        )
+        if self.choice == "auto" and coloured - white < least / (1 + bool(old.memory)):
+            return (replace(model, noise=rivals[0]), 0.0) if old.memory else None
+        return (replace(model, noise=rivals[1]), coloured - now) if coloured - now > least else None
 
     def tested(self, fit: Fit) -> Revision | None:
         noise = fit.estimate.noise
-        if isinstance(noise, ColouredNoise):
+        if fit.model.masks(self.rows.sample):
+            return Revision.by_value(fit, self._under_a_mask(fit.estimate, self.rows.sample))
+        if self.choice != "auto":
+            return None
+        if noise.memory:
             # A little under the price of adopting it, so that the two tests cannot take turns.
             value, nats = "white", 0.8 * price(noise.dof.numel()) - _colour_nats(noise, fit.count)
         else:  # The means have a test of their own, for baselines.
@@ -123,10 +152,15 @@ class WhiteNoise(Assumption):
             value, nats = "coloured", score_test(fit, slice(1), slice(None)) - price(added)
         return Revision(self.imposed(fit.estimate, value), nats) if nats > 0 else None
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
-        enough = rows_per_class > FEWEST_ROWS_FOR_COLOUR and self.choice != "white"
-        shows = not isinstance(self.rows.sample.operator, Mask)
-        return self.imposed(model, "coloured" if enough and shows else "white")
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
+        enough = len(pilot) > FEWEST_ROWS_FOR_COLOUR * num_classes and self.is_open
+        if enough and model.masks(pilot):  # Its spectrum is left to `retuned`.
+            return self.reconciled(model)
+        return self.imposed(model, "coloured" if enough else "white")
+
+    def retuned(self, model: Model, pilot: Batch) -> Model:
+        revised = self._under_a_mask(model, pilot) if model.masks(pilot) else None
+        return model if revised is None else revised[0]
 
     def tightened(self, model: Model, pilot: Batch) -> Model:
         # Twice the price, since a rough fit leaves signal in the noise. The fit tests again.

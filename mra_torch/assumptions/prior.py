@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mra_torch.assumptions.base import Assumption
 from mra_torch.core.tensors import power
-from mra_torch.model import Model, Noise, Prior
+from mra_torch.model import Batch, Model, Noise, Prior
 
 # From white signals to very smooth ones, in steps finer than the data can tell apart.
 EXPONENTS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 8)
@@ -81,6 +81,12 @@ class PowerLawPrior(Prior):
     def select(self, classes: Any) -> Self:
         return type(self)(self.variance[classes])
 
+    def resized(self, old: int, new: int) -> Self:
+        """To be learnt again."""
+        return type(self)(
+            self.variance.new_full((*self.variance.shape[:2], new // 2 + 1), torch.inf)
+        )
+
 
 class FlatPrior(Assumption):
     option, parts, reported = "prior", (PowerLawPrior,), False
@@ -93,8 +99,11 @@ class FlatPrior(Assumption):
     def imposed(self, model: Model, value: str) -> Model:
         return replace(model, prior=Prior())
 
+    def reconciled(self, model: Model) -> Model:
+        return self.screened(model) if self.is_open and type(model.prior) is Prior else model
+
     def screened(self, model: Model) -> Model:
         return replace(model, prior=PowerLawPrior(torch.full_like(model.signals.real, torch.inf)))
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
         return self.imposed(model, "none")

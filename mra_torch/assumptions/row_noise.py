@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import TEST_ROWS, Assumption, Revision
+from mra_torch.core.fourier import half_spectrum
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
-from mra_torch.model import NOISE_FLOOR, Batch, Model, RowNoise, Terms
+from mra_torch.likelihood.residuals import Residuals
+from mra_torch.model import NOISE_FLOOR, Batch, Mask, Model, RowNoise, Terms
 
 # Variance of the rows' log noise power below which weighting them would gain under 2%.
 LEAST_SPREAD = 0.04
 FEWEST_ROWS = 20  # per class; with fewer, the residuals show which rows were fitted best. Tuned.
+SURELY = 3.0  # Chance seldom makes a squared difference this many times its expectation.
 SETTLED = 0.3  # Weights hardly depend on ν, so a change by a smaller share is not worth a refit.
 
 
@@ -55,7 +58,10 @@ def _estimated(model: Model, rows: Batch, forced: bool = False) -> Model:
     equal = replace(model, row_noise=RowNoise())
     distances = Likelihood(equal).distances(rows[:TEST_ROWS])[0]
     logs = distances.clamp_min(1e-3 * distances.median() + 1e-30).log()
-    by_chance = float(torch.special.polygamma(1, logs.new_tensor(model.dimension / 2)))
+    size = model.dimension * model.row_length / model.d
+    if isinstance(rows.operator, Mask):
+        size *= float(rows.operator.present[:TEST_ROWS].float().mean())
+    by_chance = float(torch.special.polygamma(1, logs.new_tensor(size / 2)))
     spread = float(logs.var(correction=0)) - by_chance
     least = LEAST_SPREAD + 10 * by_chance / math.sqrt(len(logs))
     noiseless = float(model.noise.variance[:, 1:].max()) <= 2 * NOISE_FLOOR
@@ -90,6 +96,26 @@ class EqualRowNoise(Assumption):
         old, new = _dispersion(fit.model), _dispersion(model)
         nats = fit.count * model.dimension * abs(new - old) / 2
         return Revision(model, nats) if abs(new - old) > SETTLED * max(new, old) else None
+
+    def finished(self, model: Model) -> Model:
+        """Move each signal to the plain average of its rows, where that is surely another.
+
+        Weighting is for precision alone, but a row that differs in shape is taken for a loud one.
+        """
+        if not isinstance(model.row_noise, StudentNoise):
+            return model
+        residuals = Residuals.of(model, self.rows.sample[: 4 * TEST_ROWS], self.seed)
+        values = residuals.centred()[0] * residuals.levels * residuals.signs
+        counts, sums, squares = map(
+            residuals.by_position, (residuals.regular, values, values.square())
+        )
+        counts = counts.clamp_min(FEWEST_ROWS)
+        chance = (squares / counts).sum((1, 2), True) / (sums.square() / counts + 1e-300).sum(
+            (1, 2), True
+        )
+        step = half_spectrum(sums / counts * (1 - SURELY * chance).clamp_min(0))
+        step[model.num_classes :] = 0
+        return replace(model, signals=model.signals + step * (model.noise.dof > 0))
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
         return _estimated(model, pilot)

@@ -11,10 +11,24 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, Assumption
 from mra_torch.core.shifts import phases, shift
 from mra_torch.core.tensors import power
-from mra_torch.model import Model, ShiftDistribution, Statistics
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.model import Batch, Model, ShiftDistribution, Statistics
 
 # Imagined rows at each shift, so that no probability can reach zero and stay. Tuned.
 PSEUDOCOUNT = 0.05
+MOST_COUPLED = 600  # probabilities, all of which join the dense block of the information
+UNSEEN = 1e-4  # what the shifts that only longer signals have start with, in all
+
+
+def _bins(size: int, d: int, device: torch.device) -> Tensor:
+    """The nearest sample to each of ``size`` equally spaced shifts."""
+    return (2 * d * torch.arange(size, device=device) + size) // (2 * size) % d
+
+
+def nearest_samples(counts: Tensor, d: int) -> Tensor:
+    """``counts (..., G)`` of equally spaced shifts, added up by sample."""
+    bins = _bins(counts.shape[-1], d, counts.device)
+    return counts.new_zeros((*counts.shape[:-1], d)).index_add_(-1, bins, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +40,8 @@ class LearnedDistribution(ShiftDistribution):
 
     probabilities: Tensor  # (K, d)
 
-    def _bins(self, size: int) -> Tensor:
-        """The nearest sample to each of ``size`` equally spaced shifts."""
-        d, device = self.probabilities.shape[1], self.probabilities.device
-        return (2 * d * torch.arange(size, device=device) + size) // (2 * size) % d
-
     def log_probabilities(self, size: int) -> Tensor:
-        bins = self._bins(size)
+        bins = _bins(size, self.probabilities.shape[1], self.probabilities.device)
         return (self.probabilities / torch.bincount(bins))[:, bins].log()
 
     def by_sample(self, d: int) -> Tensor:
@@ -43,7 +52,7 @@ class LearnedDistribution(ShiftDistribution):
         d = self.probabilities.shape[1]
         turns = phases(torch.arange(d, device=peaks.device), d, 2)[:, 1]
         centre = (self.probabilities * turns).sum(1)
-        return (centre.angle() * (-d / (2 * math.pi))).round()
+        return centre.angle() * (-d / (2 * math.pi))
 
     @property
     def num_parameters(self) -> int:
@@ -51,8 +60,7 @@ class LearnedDistribution(ShiftDistribution):
         return int((self.probabilities > 0.1 / self.probabilities.shape[1]).sum())
 
     def updated(self, stats: Statistics) -> Self:
-        counts = torch.full_like(self.probabilities, PSEUDOCOUNT)
-        counts.index_add_(1, self._bins(stats.responsibilities.shape[1]), stats.responsibilities)
+        counts = nearest_samples(stats.responsibilities, self.probabilities.shape[1]) + PSEUDOCOUNT
         return type(self)(counts / counts.sum(1, True))
 
     def improvement(self, old: Self, stats: Statistics) -> Tensor:
@@ -62,8 +70,32 @@ class LearnedDistribution(ShiftDistribution):
     def select(self, classes: Any) -> Self:
         return type(self)(self.probabilities[classes])
 
+    def resized(self, old: int, new: int) -> Self:
+        if old == new:
+            return self
+        shifts = torch.arange(old, device=self.probabilities.device) - old // 2
+        shares = self.probabilities.new_full((len(self.probabilities), new), UNSEEN / new)
+        shares.index_add_(1, shifts % new, self.probabilities[:, shifts])
+        return type(self)(shares / shares.sum(1, True))
+
     def shifted(self, shifts: Tensor) -> Self:
         return type(self)(shift(self.probabilities, -shifts.round().long()))
+
+
+@dataclass(frozen=True, eq=False)
+class CoupledDistribution(LearnedDistribution):
+    """The same where rows cannot be aligned, so that it and the signals must be fitted together."""
+
+    def parameters(self, weights: Tensor) -> Tensor:
+        return self.probabilities
+
+    def score(self, stats: Statistics) -> Tensor:
+        counts = nearest_samples(stats.responsibilities, self.probabilities.shape[1])
+        return counts - counts.sum(-1, True) * self.probabilities.to(counts)
+
+    def stepped(self, changes: Tensor) -> Self:
+        shares = self.probabilities * (1 + changes)
+        return type(self)(shares / shares.sum(1, True))
 
 
 class UniformShifts(Assumption):
@@ -93,7 +125,19 @@ class UniformShifts(Assumption):
         return excess > dof + SIGNIFICANT * math.sqrt(2 * dof * sample.shape[1]) + 10
 
     def screened(self, model: Model) -> Model:
-        return self.imposed(model, "learned" if self.uneven else "uniform")
+        uneven = self.uneven or model.row_length < model.d
+        return self.imposed(model, "learned" if uneven else "uniform")
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
-        return self.imposed(model, "uniform")
+    def reconciled(self, model: Model) -> Model:
+        if not isinstance(model.shift_distribution, LearnedDistribution):
+            return model
+        faint = float(model.weights @ model.row_snr) < ALIGNABLE_SNR
+        kind = (
+            CoupledDistribution
+            if faint and len(model) * model.d <= MOST_COUPLED
+            else LearnedDistribution
+        )
+        return replace(model, shift_distribution=kind(model.shift_distribution.probabilities))
+
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
+        return self.imposed(model, "learned" if model.row_length < model.d else "uniform")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.shift_distribution import UniformShifts
-from mra_torch.core.fourier import is_fast
+from mra_torch.core.fourier import half_spectrum, is_fast, samples_of
 from mra_torch.core.tensors import power
 from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import statistics
@@ -167,12 +167,22 @@ class WholeShifts(Assumption):
     def _distribution(self) -> UniformShifts:
         return UniformShifts(self.choices, self.rows, self.null, self.seed)
 
+    def _wraps_around(self, sample: Tensor) -> bool:
+        if self.choice != "auto" or self._distribution.uneven:
+            return self.choice == "whole"
+        return triples_wrap_around(sample, self.null, self.seed)
+
     @cached_property
     def _surely_whole(self) -> bool:
-        if self.choice != "auto":
-            return self.choice == "whole"
-        sample = self.rows.sample.coefficients
-        return not self._distribution.uneven and triples_wrap_around(sample, self.null, self.seed)
+        return self._wraps_around(self.rows.sample.coefficients)
+
+    @cached_property
+    def _whole_once_clipped(self) -> bool:
+        """Outliers drown the triples. Clipping can make some, so this is good only for a search."""
+        samples = samples_of(self.rows.sample.coefficients[: 4 * TEST_ROWS], self.null.d)
+        samples = samples - samples.median(2, True).values
+        limit = 4 * samples[:TEST_ROWS].abs().transpose(0, 1).flatten(1).median(1, True).values
+        return self._wraps_around(half_spectrum(samples.clamp(-limit, limit)))
 
     def screened(self, model: Model) -> Model:
         return self.imposed(model, self.decision(model))
@@ -183,15 +193,18 @@ class WholeShifts(Assumption):
             rival, handicap = snapped(model, fit.stats.responsibilities), -FRACTIONAL_NATS
         elif points_needed(model.d, model.signals, model.noise.precision, FIT_POINTS) < model.d / 2:
             return None  # The samples are already twice as fine as the posterior.
-        elif self._surely_whole:
+        elif (
+            not model.masks(self.rows.sample) and self._surely_whole
+        ):  # Gaps have such triples too.
             return None
         else:
             rival, handicap = fractional(model, TEST_POINTS), FRACTIONAL_NATS
         gain = self.rows.total(statistics, rival).log_likelihood - fit.stats.log_likelihood
         return Revision(rival.regridded(), float(gain) - handicap) if gain > handicap else None
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
-        if model.d == self.null.d and self._surely_whole:
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
+        whole = self._whole_once_clipped if model.outliers.rounds else self._surely_whole
+        if model.row_length == self.null.d and whole:
             return self.imposed(model, "whole")
         grid = model.group.size if model.group.continuous else 2 * model.d
         return replace(model, group=FractionalShifts(model.d, grid))

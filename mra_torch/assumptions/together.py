@@ -1,5 +1,6 @@
 """All the assumptions at once."""
 
+from collections.abc import Iterator
 from functools import reduce
 
 from mra_torch.assumptions.base import Revision
@@ -18,7 +19,7 @@ def decisions(model: Model) -> dict[str, str]:
 
 def relaxed(model: Model) -> set[str]:
     """The options in which ``model`` is not the textbook's."""
-    return {x.option for x in ASSUMPTIONS if x.decision(model) != next(iter(x.words))}
+    return {x.option for x in ASSUMPTIONS if x.decision(model) != x.textbook()}
 
 
 class Assumptions:
@@ -33,6 +34,7 @@ class Assumptions:
         for assumption in self.all:
             if assumption.choice != "auto":
                 model = assumption.imposed(model, assumption.choice)
+            model = assumption.reconciled(model)
         return with_given_noise(model, self.variance)
 
     def screened(self, model: Model) -> Model:
@@ -43,8 +45,16 @@ class Assumptions:
         revisions = (assumption.tested(fit) for assumption in self.all if assumption.is_open)
         return [revision for revision in revisions if revision is not None]
 
-    def loosened(self, model: Model, rows_per_class: float) -> Model:
-        return reduce(lambda model, x: x.loosened(model, rows_per_class), self.all, model)
+    def rivals(self, model: Model, pilot: Batch) -> Iterator[Model]:
+        return (rival for x in self.all if x.is_open for rival in x.rivals(model, pilot))
+
+    def unrivalled(self, model: Model) -> Model:
+        """Without what only comes from a rival."""
+        others = (x for x in self.all if x.has_rivals)
+        return reduce(lambda model, x: x.imposed(model, x.textbook()), others, model)
+
+    def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
+        return reduce(lambda model, x: x.loosened(model, pilot, num_classes), self.all, model)
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
         undecided = (x for x in self.all if x.is_open)

@@ -13,11 +13,18 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.fourier import half_spectrum
 from mra_torch.core.tensors import as_channels
 from mra_torch.metrics.signals import rho
-from mra_torch.model import Batch
+from mra_torch.model import Batch, Mask, Operator
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
 LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of the other rows
+
+
+def _filled(rows: Tensor) -> Tensor:
+    """With each channel's mean in its gaps. A row of nothing but gaps stays so."""
+    means = rows.nanmean(2, True)
+    empty = means.isnan()
+    return rows.where(~rows.isnan(), means.where(~empty | empty.all(1, True), 0))
 
 
 def _junk_energy(rows: Tensor) -> float:
@@ -39,28 +46,33 @@ class SampleBasis(Basis):
     """``rfft((row − offset) / scale, norm="ortho")``, channel by channel."""
 
     kind = "samples"
-    schema: ClassVar = Basis.schema | {"offset": "offset", "scale": "scale"}
+    schema: ClassVar = Basis.schema | {"offset": "offset", "scale": "scale", "gaps": "gaps"}
 
     offset: Tensor  # (C,)
     scale: Tensor  # (C,)
+    gaps: bool = False  # whether a NaN is a gap in its row, or sets the row aside
 
     @property
     def d(self) -> int:
         return self.shape[-1]
 
     @classmethod
-    def fit(cls, sample: Tensor, name: str, keep_junk: bool) -> "SampleBasis":
+    def fit(cls, sample: Tensor, name: str, keep_junk: bool, gaps: bool) -> "SampleBasis":
         """The basis in which the usable rows of a random ``sample`` have unit variance."""
         found = []
         for part in sample.split(CALIBRATION_ROWS):
             rows = as_channels(part).double()
+            rows = _filled(rows) if gaps and rows.sum().isnan() else rows
             spread = (rows.amax(2) - rows.amin(2)).sum(1)
             found.append(rows[(spread > 0) & (spread < math.inf)])
             if sum(map(len, found)) > CALIBRATION_ROWS // 2:
                 break
         rows = torch.cat(found)
         if not len(rows):
-            raise InputError(f"Every row of {name} is constant or holds NaN or Inf.")
+            advice = (
+                "" if gaps else " Only method=likelihood, em and synchronize use rows with NaN."
+            )
+            raise InputError(f"Every row of {name} is constant or holds NaN or Inf.{advice}")
         means, size = rows.mean(2), (rows.amax(2) - rows.amin(2)).median(0).values
         size = torch.where(size > 0, size, size.max().clamp_min(rows.abs().max() * 1e-16))
         energy = ((rows - means[..., None]) / size[:, None]).square().sum(2)
@@ -72,19 +84,22 @@ class SampleBasis(Basis):
         shape, scale = tuple(sample.shape[1:]), size * variance.sqrt()
         # Rounded as the rows are, so that subtracting it and adding it back cancel.
         offset = means[usable].mean(0).to(sample.dtype.to_real()).double()
-        return cls(shape, sample.is_complex(), limit, offset, scale)
+        return cls(shape, sample.is_complex(), limit, offset, scale, gaps)
 
     def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
         rows = as_channels(chunk)
         if rows.dtype != torch.float64 and self.is_coarse:
             rows = rows.double()
         rows = rows - self.offset[:, None].to(rows)
-        coefficients = half_spectrum(rows.mul_((1 / self.scale[:, None]).to(rows)))
+        rows, operator = rows.mul_((1 / self.scale[:, None]).to(rows)), Operator()
+        coefficients = half_spectrum(rows)
+        if self.gaps and coefficients[:, :, 0].real.sum().isnan():
+            coefficients, operator = half_spectrum(_filled(rows)), Mask(~rows.isnan())
         parts = torch.view_as_real(coefficients)
         energy = 2 * torch.linalg.vector_norm(parts[:, :, 1:].flatten(2), dim=2).square().sum(1)
         # An FFT leaks a few units in the last place of a constant into the other frequencies.
         rounding = (parts[:, :, 0, 0] * (16 * torch.finfo(rows.dtype).eps)).square().sum(1)
-        return Reading(Batch(coefficients), self.faults(energy, rounding))
+        return Reading(Batch(coefficients, operator), self.faults(energy, rounding))
 
     @property
     def is_coarse(self) -> bool:

@@ -60,6 +60,23 @@ def half_spectrum(rows: Tensor) -> Tensor:
     return harmonics(rows, rows.shape[-1] // 2 + 1, ortho=True)
 
 
+def samples_of(coefficients: Tensor, d: int) -> Tensor:
+    """The inverse of `half_spectrum`, for rows of ``d`` samples."""
+    real, frequencies = coefficients.real, coefficients.shape[-1]
+    if not _by_matrix(real, d, frequencies):
+        return transform(irfft, coefficients, n=d, norm="ortho")
+    counted = coefficients * degrees_of_freedom(d, real.device).to(real.dtype)
+    return torch.view_as_real(counted).flatten(-2) @ _matrix(d, frequencies, real.dtype, d**-0.5).T
+
+
+def resampled_spectrum(variance: Tensor, old: int, new: int) -> Tensor:
+    """A power spectrum ``(..., F)`` of rows of ``old`` samples, for rows of ``new``."""
+    position = torch.arange(new // 2 + 1, device=variance.device) * (old / new)
+    position[1:].clamp_(1, old // 2)  # Frequency 0 may hold a baseline.
+    below, above = (variance[..., x.long()] for x in (position.floor(), position.ceil()))
+    return below + (above - below) * position.frac()
+
+
 def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     """A function for the inner products of rows with ``templates`` at equally spaced shifts.
 

@@ -12,13 +12,17 @@ from mra_torch.basis.base import Basis
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.shard import Shard, usable
 from mra_torch.data.source import Source
-from mra_torch.model import Batch
+from mra_torch.model import Batch, Mask
+from mra_torch.model.mask import by_completeness, with_mask
 
 T = TypeVar("T")
 
 # Starts and decisions use a random sample of at most this size: 32 MB, and enough rows to see a
 # change of 1% in a variance.
 SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
+# If a smaller share of the rows has gaps, the sample leaves them out: masks are slower, and hide
+# the fine colour of the noise.
+FEW_GAPS = 0.05
 
 
 def sample_size(source: Source) -> int:
@@ -49,6 +53,7 @@ def _pass(shard: Shard, reading: tuple[Any, ...], function: Callable[..., T], *r
 class SourceRows(Rows):
     """The rows of a source, of which each of the ``ranks`` reads its own shard."""
 
+    sampled: list[Batch]  # all usable rows that were sampled
     sample_census: Tensor
     ranks: Ranks
     reading: tuple[Basis, torch.dtype, bool]  # the arguments of `Shard.batches`
@@ -59,8 +64,12 @@ class SourceRows(Rows):
     ) -> "SourceRows":
         found = (usable(basis, chunk, dtype) for chunk in sample.split(ranks.shard.chunk_size))
         batches, counts = zip(*found, strict=True)
-        reading = basis, dtype, many_passes
-        return cls(Batch.joined(batches), torch.stack(counts).sum(0), ranks, reading)
+        if any(isinstance(x.operator, Mask) for x in batches):
+            batches = tuple(with_mask(x, sample.shape[-1]) for x in batches)
+        joined = Batch.joined(batches)
+        parts = by_completeness(joined) or [joined]
+        chosen = parts[0] if len(parts[0]) > (1 - FEW_GAPS) * len(joined) else joined
+        return cls(chosen, parts, torch.stack(counts).sum(0), ranks, (basis, dtype, many_passes))
 
     @property
     def _sampled(self) -> float:
@@ -68,11 +77,11 @@ class SourceRows(Rows):
 
     @property
     def count(self) -> int:
-        return round(len(self.sample) / self._sampled)
+        return round(int(self.sample_census[0]) / self._sampled)
 
     def total(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._sampled == self.ranks.size == 1:
-            return super().total(function, *arguments)
+            return function(self.sampled, *arguments)
         return self.ranks.total(_pass, self.reading, function, *arguments)
 
     def census(self) -> Tensor:

@@ -13,6 +13,7 @@ from mra_torch.core.limits import free_memory
 from mra_torch.data.feed import feed
 from mra_torch.data.source import Source
 from mra_torch.model import Batch
+from mra_torch.model.mask import by_completeness
 
 # Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
 # process of any size of data well under 1 GB.
@@ -66,8 +67,8 @@ class Shard:
         for chunk in self.chunks():
             batch, found = usable(basis, chunk, dtype)
             counts += found
-            kept += [batch] * keep
-            yield batch
+            kept += (parts := by_completeness(batch)) * keep
+            yield from parts
         self._cache, self._counts = kept if keep else None, counts
 
     def census(self, basis: Basis, dtype: torch.dtype, keep: bool) -> Tensor:

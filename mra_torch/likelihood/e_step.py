@@ -5,7 +5,6 @@ EM, mini-batch EM, Newton's method, `assign`, the image averages and ``nn.Mixtur
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cache, reduce
 from operator import add
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
-from mra_torch.model import Batch, Model, Operator, Statistics, Terms
+from mra_torch.model import Batch, Innovations, Model, Operator, Statistics, Terms
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
 MAX_FLOAT32_SNR = 2e4
@@ -28,6 +27,7 @@ class Projection(NamedTuple):
     rows: Tensor  # (n, C, F): Aᵀ y
     squares: Tensor  # (n, 2 C F): they add up to the rows' norms
     operator: Operator
+    seen: Tensor  # (n, C, F): y itself, in the signals' coordinates
 
 
 class Joint(NamedTuple):
@@ -57,47 +57,85 @@ def _exponentiate(logits: Tensor, top: Tensor) -> Tensor:
 
 
 class Likelihood:
-    """A model, made ready to score many rows in ``dtype``: by default, the least that will do."""
+    """A model, made ready to score many rows in ``dtype``: by default, the least that will do.
+
+    Up to the statistics, K counts each reflection of a class as a class.
+    """
 
     def __init__(self, model: Model, dtype: torch.dtype | None = None) -> None:
         group, noise, precision = model.group, model.noise, model.noise.precision
-        energy = group.energy(model.signals, precision)
+        self.signals = model.reflections.variants(model.signals, model.d, model.row_length)
+        energy = group.energy(self.signals, precision)
         if dtype is None:
             dtype = torch.float32 if float(energy.max()) < MAX_FLOAT32_SNR else torch.float64
         self.model, self.dtype = model, dtype
         self.complex = torch.promote_types(dtype, torch.complex64)
-        self.correlate = group.correlator((model.signals * precision).to(self.complex))
+        self.correlate = group.correlator((self.signals * precision).to(self.complex))
         self.precision = precision.to(dtype).repeat_interleave(2)
         shifts = model.shift_distribution.log_probabilities(group.size)
         # In full, since adding a column to short rows is four times slower.
-        self.log_prior = model.weights.log()[:, None].expand(-1, group.size) + shifts
+        log_prior = model.weights.log()[:, None].expand(-1, group.size) + shifts
+        self.log_prior = model.reflections.log_prior(log_prior)
         # Taken from the rounded precision, whose error then cancels in the log likelihood.
         logs = torch.xlogy(noise.dof, precision.to(dtype) / noise.dof.clamp_min(1))
-        self._by_channel = torch.stack([noise.dof, logs / 2]).sum(2, True)
-        self._shared = (energy, *self._by_channel.sum(1))
+        self._shared = energy, noise.dof.sum()[None], logs.sum()[None] / 2
 
     @property
     def chunk_size(self) -> int:
-        model = self.model
-        widest = max(len(model) * model.group.size, model.signals.numel())
-        return chunk_rows(2 * widest, model.device)
+        return chunk_rows(2 * max(self.log_prior.numel(), self.signals.numel()), self.model.device)
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Projection]:
         for batch in batches:
             yield from map(self.project, batch.split(self.chunk_size))
 
     def project(self, batch: Batch) -> Projection:
-        rows = batch.coefficients.to(self.complex)
-        rows, squares = batch.operator.project(rows, self.model.group, self.model.noise)
-        return Projection(rows, squares.flatten(1), batch.operator)
+        model = self.model
+        batch = model.read(Batch(batch.coefficients.to(self.complex), batch.operator))
+        rows, operator = (
+            batch.coefficients,
+            batch.operator.bound(model.group, model.noise, self.dtype),
+        )
+        if model.outliers.rounds:
+            assert isinstance(operator, Innovations)
+            operator = self._reweighted(rows, operator)
+        return self._projected(rows, operator)
+
+    def _projected(self, rows: Tensor, operator: Operator) -> Projection:
+        projected, squares = operator.project(rows, self.model.noise)
+        return Projection(projected, squares.flatten(1), operator, rows)
+
+    def _reweighted(self, rows: Tensor, operator: Innovations) -> Innovations:
+        """With each sample's precision taken from its residual, as the alignment improves.
+
+        Any weights bound the log likelihood from below, and these nearly attain it (mean field).
+        """
+        group, noise, weighted = self.model.group, self.model.noise, self.model.outliers.weighted
+        signals = self.signals.to(rows)
+        # Unaligned, a sample is an outlier only if no point of a signal is near it.
+        values = operator.whitened(rows, group, noise).where(operator.weights > 0, torch.nan)
+        values = (values - values.nanmedian(2, True).values).nan_to_num(0)
+        peaks = Operator().whitened(signals, group, noise.with_means(False)).square().amax((0, 2))
+        operator = operator.reweighted(*weighted(values.square() / (1 + peaks[:, None] / 4)))
+        for _ in range(self.model.outliers.rounds):
+            terms = self.terms(self._projected(rows, operator))
+            posterior = self.e_step(terms)
+            precision = posterior.precision[:, None, None]
+            fitted = group.average(signals, posterior.first / precision)
+            values, fitted = (operator.whitened(x, group, noise) for x in (rows - fitted, fitted))
+            doubt = (posterior.second * terms.energy).sum((1, 2), True)
+            doubt = doubt - precision * (operator.weights * fitted.square()).sum((1, 2), True)
+            spread = 1 + doubt.clamp_min(0) / terms.dimension[:, None, None].to(doubt)
+            operator = operator.reweighted(*weighted(values.square() * (precision / spread)))
+        return operator
 
     def terms(self, chunk: Projection) -> Terms:
-        model, operator, (energy, *sizes) = self.model, chunk.operator, self._shared
-        if not operator.shared:
-            energy = operator.energy(model.signals, model.group, model.noise)
-            sizes = list((self._by_channel * operator.observed(model.noise).T).sum(1))
-        norm = chunk.squares @ self.precision
-        return Terms(self.correlate(chunk.rows), energy, norm, self.log_prior, *sizes)
+        model, operator, (energy, dimension, volume) = self.model, chunk.operator, self._shared
+        if not operator.is_identity:
+            energy = operator.energy(self.signals, model.group, model.noise)
+            dimension = operator.observed(model.noise) @ model.noise.dof.sum(1)
+            volume = volume if (own := operator.log_determinant()) is None else own
+        cross, norm = self.correlate(chunk.rows), chunk.squares @ self.precision
+        return Terms(cross, energy, norm, self.log_prior, dimension, volume)
 
     def joint(self, terms: Terms) -> Joint:
         """This much of the pass is differentiable. It uses up ``terms.cross``."""
@@ -135,43 +173,56 @@ class Likelihood:
         aligned = self.model.group.back_project(chunk.rows, posterior.first, per_row)
         return [*map(total, (torch.ones_like(precision), *posterior)), aligned, squares]
 
-    def _statistics(self, sums: list[Tensor], operator: Operator) -> Statistics:
-        """``sums`` are over rows that share their operator, or have an entry for each row."""
+    def _statistics(
+        self, sums: list[Tensor], operator: Operator, weights: Tensor, per_row: bool
+    ) -> Statistics:
+        """``weights`` is the posterior's ``second``, which only the identity lets be summed first."""
         count, responsibilities, log_likelihood, precision, first, second, aligned, squares = sums
-        group, noise, signals = self.model.group, self.model.noise, self.model.signals.to(aligned)
-        predicted, curvature = operator.normal(signals, second, group, noise)
-        residual, squares = aligned - predicted, squares.view(-1, *noise.dof.shape, 2)
+        model, signals = self.model, self.signals.to(aligned)
+        predicted, curvature = operator.normal(signals, weights, model.group, model.noise, per_row)
+        residual, squares = aligned - predicted, squares.view(-1, *model.noise.dof.shape, 2)
         explained = ((aligned + residual) * signals.conj()).real.sum(1)
         moments = torch.stack([precision, first.sum((1, 2)), second.sum((1, 2))], 1)
-        power = operator.by_frequency(squares[..., 0] + squares[..., 1] - explained, noise)
-        observed = (count[:, None] * operator.observed(noise))[..., None]
-        return Statistics(
-            count, log_likelihood, responsibilities, moments, residual, curvature, power, observed
+        power = operator.by_frequency(squares[..., 0] + squares[..., 1] - explained, model.noise)
+        shares = operator.observed(model.noise)
+        observed = (count[:, None] * (shares if per_row else shares.mean(0)))[..., None]
+        posterior = log_likelihood, responsibilities, responsibilities[..., :0], moments
+        stats = Statistics(
+            count, *posterior, residual, curvature.expand(residual.shape), power, observed
         )
+        return model.reflections.folded(stats, model.d, model.row_length)
 
     def summed(self, pairs: Iterable[tuple[Projection, Posterior]]) -> Statistics:
         """The statistics of any number of chunks: float32 inside one, and float64 across them."""
-        model, zeros = self.model, self.model.weights.new_zeros
-        cells, signals = zeros((1, len(model), model.group.size)), 0 * model.signals[None]
-        one, squares = zeros(1), zeros(len(self.precision))
-        sums = [one, cells, one, one, cells, cells, signals, squares]
-        others: list[Statistics] = []  # the total of any rows with operators of their own
+        zeros = self.model.weights.new_zeros
+        one, cells = zeros(1), zeros((1, *self.log_prior.shape))
+        plain = [
+            one,
+            cells,
+            one,
+            one,
+            cells,
+            cells,
+            0 * self.signals[None],
+            zeros(len(self.precision)),
+        ]
+        others: list[Statistics] = []  # the total of any rows with operators
         for chunk, posterior in pairs:
-            if chunk.operator.shared:
-                sums = list(map(Tensor.add, sums, self._sums(chunk, posterior, per_row=False)))
+            sums = self._sums(chunk, posterior, per_row=False)
+            if chunk.operator.is_identity:
+                plain = list(map(Tensor.add, plain, sums))
             else:
-                stats = self._statistics(self._sums(chunk, posterior, per_row=True), chunk.operator)
-                stats = map_tensors(lambda x: one + x.sum(0, True), stats)
-                others = [reduce(add, others, stats)]
-        total = reduce(add, others, self._statistics(sums, Operator()))
-        total = replace(total, curvature=total.curvature.expand_as(total.residual))
+                stats = self._statistics(sums, chunk.operator, posterior.second, per_row=False)
+                others = [reduce(add, others, map_tensors(lambda x: one + x, stats))]
+        total = reduce(add, others, self._statistics(plain, Operator(), plain[5], per_row=False))
         return map_tensors(lambda x: x[0], total)
 
     def by_row(self, batch: Batch, hard: bool = False) -> Statistics:
         """The statistics of each row of a batch no larger than a chunk."""
         chunk = self.project(batch)
-        sums = self._sums(chunk, self.e_step(self.terms(chunk), hard), per_row=True)
-        return self._statistics(sums, chunk.operator)
+        posterior = self.e_step(self.terms(chunk), hard)
+        sums = self._sums(chunk, posterior, per_row=True)
+        return self._statistics(sums, chunk.operator, posterior.second, per_row=True)
 
     def distances(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's squared distance from the model, over its degrees of freedom and its norm."""
@@ -185,11 +236,11 @@ class Likelihood:
         mean, relative = map(torch.cat, zip(*found, strict=True))
         return mean, relative
 
-    def by_class(self, batch: Batch) -> Tensor:
-        """``(n, K)``: each class's responsibility in float64, however small."""
-        found = []
+    def by_class(self, batch: Batch, variants: bool = False) -> Tensor:
+        """``(n, K)``: the responsibility of each class, or each variant, in float64 however small."""
+        found, classes = [], len(self.signals if variants else self.model)
         for chunk in self.chunks([batch]):
-            logits = self.joint(self.terms(chunk)).logits
+            logits = self.joint(self.terms(chunk)).logits.reshape(len(chunk.rows), classes, -1)
             top = logits.amax(2, True)
             found.append(_exponentiate(logits, top).sum(2).log() + top[..., 0])
         return torch.cat(found).double().log_softmax(1).clamp_min(-600).exp()

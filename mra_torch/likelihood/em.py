@@ -3,10 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+from torch import Tensor
+
+from mra_torch.core.fourier import half_spectrum, samples_of
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.e_step import statistics
-from mra_torch.model import Batch, Model, Report, Statistics, silent
+from mra_torch.model import LEAST_COVERAGE, Batch, Model, Report, Statistics, silent
 
 # Imagined rows in each class (Jeffreys' prior), so that no weight can reach zero and stay.
 CLASS_PSEUDOCOUNT = 0.5
@@ -14,11 +18,29 @@ CLASS_PSEUDOCOUNT = 0.5
 PILOT_ITERATIONS = 25
 
 
-def m_step(model: Model, stats: Statistics) -> Model:
+def _safe_step(model: Model, stats: Statistics) -> Tensor:
+    """The change of the signals that is best if every row shows all of its signal."""
     step = stats.residual / (stats.curvature + 1e-9)
     step[model.num_classes :] = 0
-    counts = stats.responsibilities.sum(1) + CLASS_PSEUDOCOUNT
-    signals, weights, stats = model.signals + step, counts / counts.sum(), stats.moved(step)
+    return step
+
+
+def _for_rare_samples(model: Model, step: Tensor, coverage: Tensor) -> Tensor:
+    """What the samples that only some rows show can move beyond the safe ``step``."""
+    # Colour ties samples together, so only a step of up to twice the safe one is sure to gain.
+    factor = 1 / coverage.clamp_min(0.5 if model.noise.memory else LEAST_COVERAGE)[:, None] - 1
+    # Fractional shifts do so too, at the highest frequencies, where interpolation reaches far.
+    height = torch.linspace(1, 0, step.shape[-1], device=step.device)
+    taper = (4 * height).clamp_max(1).square() if model.group.continuous else 1
+    return half_spectrum(samples_of(step * taper, model.d) * factor) * taper
+
+
+def m_step(model: Model, stats: Statistics) -> Model:
+    step, counts = _safe_step(model, stats), stats.responsibilities.sum(1) + CLASS_PSEUDOCOUNT
+    stats = stats.moved(step)
+    if (coverage := model.edges.coverage(stats.responsibilities, model.d)) is not None:
+        step = step + _for_rare_samples(model, step, coverage)
+    signals, weights = model.signals + step, counts / counts.sum()
     return model.with_parts(lambda part: part.updated(stats), signals=signals, weights=weights)
 
 
@@ -87,6 +109,5 @@ def minibatch_em(
         stats, share = statistics([batch], model), number**-forgetting
         report(model, float(stats.log_likelihood / stats.count))
         running = stats if running is None else running * (1 / share - 1) + stats
-        updated = m_step(model, running)
-        model, running = updated, running.moved(updated.signals - model.signals) * share
+        model, running = m_step(model, running), running.moved(_safe_step(model, running)) * share
     return model

@@ -41,20 +41,25 @@ class Fit:
     def precision(self) -> Tensor:
         """Of the priors, on each parameter."""
         model, precision = self.model, torch.zeros_like(self.information.diagonal)
-        signals, logits, _, _ = parameters.split(precision, model)
+        signals, logits, _, _, shifts = parameters.split(precision, model)
         signals += (model.noise.dof * model.prior.precision)[..., None]
         logits += CLASS_PSEUDOCOUNT * len(model) * model.weights
+        shifts += CLASS_PSEUDOCOUNT
         return precision
 
     @cached_property
     def _log_prior(self) -> tuple[Tensor, Tensor]:
         """Its value and its gradient."""
         model, gradient = self.model, -self.precision
-        signals, logits, _, _ = parameters.split(gradient, model)
+        signals, logits, _, _, shifts = parameters.split(gradient, model)
         signals *= torch.view_as_real(model.signals)
         logits += CLASS_PSEUDOCOUNT
         value = (signals * torch.view_as_real(model.signals)).sum() / 2
-        return value + CLASS_PSEUDOCOUNT * model.weights.log().sum(), gradient
+        shares = parameters.shift_probabilities(model)
+        shifts.copy_(CLASS_PSEUDOCOUNT * (1 - shares.shape[1] * shares))
+        return value + CLASS_PSEUDOCOUNT * (
+            model.weights.log().sum() + shares.log().sum()
+        ), gradient
 
     @cached_property
     def objective(self) -> float:

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from mra_torch.core.devices import generator, normal
+from mra_torch.core.fourier import samples_of
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.core.tensors import power
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model import Batch, Model, Operator
+from mra_torch.model import LEAST_COVERAGE, Batch, Model, Operator
 
 # A row's true shift beats d wrong ones once ‖θ‖²/σ² is past 2 log d: about this, for usual d.
 ALIGNABLE_SNR = 12.0
@@ -42,24 +43,25 @@ def draw(
     likelihood, group, device = Likelihood(model), model.group, model.device
     dtype, dof = likelihood.dtype, degrees_of_freedom(model.d, device)
     random, noise_random = np.random.default_rng(seed % 2**64), generator(seed, 1, device=device)
-    cells = likelihood.log_prior.softmax(1) / len(model)
-    edges, signals = cells.flatten().cumsum(0)[:-1], model.signals.to(dtype.to_complex())
+    cells = likelihood.log_prior.reshape(len(model), -1).softmax(1) / len(model)
+    edges, signals = cells.flatten().cumsum(0)[:-1], likelihood.signals.to(dtype.to_complex())
     deviation = (model.noise.variance / dof).sqrt()[..., None].to(dtype)
     for start in range(0, count, likelihood.chunk_size):
         index = np.arange(start, min(start + likelihood.chunk_size, count))
         quantiles = torch.as_tensor((index + random.random(len(index))) / count, device=device)
         chosen = torch.bucketize(quantiles, edges)
-        labels, levels = chosen // group.size, model.row_noise.draw(len(index), random)
+        labels, levels = chosen // cells.shape[1], model.row_noise.draw(len(index), random)
         factors = np.stack([model.gain.draw(levels, random), levels])[..., None, None, None]
         gains, deviations = torch.as_tensor(factors, dtype=dtype, device=device)
         operator = Operator()
-        if like is not None and not like.operator.shared:
+        if like is not None and not like.operator.is_identity:
             operator = like[random.integers(len(like), size=len(index))].operator
-        rows = operator.forward(group.act(signals[labels], chosen % group.size))
-        noise = normal((*rows.shape, 2), noise_random, device) * deviations
-        torch.view_as_real(rows).mul_(gains).addcmul_(noise, deviation)
+        rows = operator.forward(group.act(signals[chosen // group.size], chosen % group.size))
+        noise = model.outliers.draw(normal((*rows.shape, 2), noise_random, device), model.d, random)
+        torch.view_as_real(rows).mul_(gains).addcmul_(noise * deviations, deviation)
         rows.imag[..., dof == 1] = 0
-        yield Batch(rows, operator), (model.weights[labels] * (len(model) / count)).to(dtype)
+        weights = model.weights[labels] * (len(model) / count)
+        yield Batch(model.shown(rows), operator), weights.to(dtype)
 
 
 def _strongest(model: Model, width: int) -> Tensor:
@@ -72,7 +74,9 @@ def _strongest(model: Model, width: int) -> Tensor:
     chosen[strength.topk(min(len(strength), max(2, width // (2 * len(model) + 1)))).indices] = True
     chosen = chosen.view_as(used) & used
     signals, always = chosen[..., None].expand(len(model), -1, -1, 2), chosen.new_ones
-    return parameters.join(signals, always(len(model)), always(len(chosen)), chosen).nonzero()[:, 0]
+    shifts = parameters.shift_probabilities(model) > 0
+    entries = parameters.Entries(signals, always(len(model)), always(len(chosen)), chosen, shifts)
+    return entries.joined().nonzero()[:, 0]
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ class Information:
     def _held(self, count: float) -> Tensor:
         model = self.model
         held = self.diagonal.new_zeros((1 + len(model), len(self.diagonal)))
-        signals, logits, _, _ = parameters.split(held, model)
+        signals, logits, *_ = parameters.split(held, model)
         logits[0] = model.weights * count**0.5
         shift_precision = (model.noise.precision * power(model.derivative)).sum((1, 2)) + 1e-30
         # A continuous shift is held ten times tighter than the data hold anything. A whole one
@@ -162,7 +166,27 @@ def fisher(
         dense += chosen.T @ chosen
         diagonal += scores.square_().sum(0)
     # The inverse of a sample covariance is too large by this factor.
-    return Information(model, block, dense * (count / (count - len(block))), diagonal)
+    dense = dense * (count / (count - len(block))) + _for_hidden_samples(model, block)
+    return Information(model, block, dense, diagonal)
+
+
+def _for_hidden_samples(model: Model, block: Tensor) -> Tensor | float:
+    """Imagined information on the samples that few rows show, so that no step runs away there."""
+    shares = model.weights.new_zeros((len(model), model.d))
+    coverage = model.edges.coverage(shares + model.shift_distribution.by_sample(model.d), model.d)
+    if coverage is None:
+        return 0.0
+    count = int((block < 2 * model.signals.numel()).sum())
+    classes, channels, frequencies, parts = torch.unravel_index(
+        block[:count], (*model.signals.shape, 2)
+    )
+    units = model.signals.new_zeros((count, model.signals.shape[-1]))
+    values = model.noise.whitening[channels, frequencies] * torch.where(parts > 0, 1j, 1)
+    waves = samples_of(units.scatter_(1, frequencies[:, None], values[:, None].to(units)), model.d)
+    lacking = (LEAST_COVERAGE - coverage).clamp_min(0) * model.weights[:, None]
+    same = (classes[:, None] == classes) & (channels[:, None] == channels)
+    gram = (waves * lacking[classes]) @ waves.T * same
+    return torch.nn.functional.pad(gram, (0, len(block) - count) * 2)
 
 
 def budget_for(model: Model, count: float) -> float:

@@ -36,7 +36,9 @@ def direction(gradient: Tensor, covariance: Covariance, pairs: Pairs) -> Tensor:
 
 def other_parts_updated(fit: Fit) -> tuple[Model, float]:
     """The M step of the parts that are not in the parameter vector, and the nats it counts for."""
-    model = fit.model.with_parts(lambda part: part.updated(fit.stats), noise=fit.model.noise)
+    kept = {"noise": fit.model.noise, "shift_distribution": fit.model.shift_distribution}
+    kept = kept if parameters.shift_probabilities(fit.model).numel() else {"noise": kept["noise"]}
+    model = fit.model.with_parts(lambda part: part.updated(fit.stats), **kept)
     return model, EM_PATIENCE * improvement(fit.model, model, fit.stats)
 
 
@@ -63,6 +65,12 @@ def is_stale(fit: Fit) -> bool:
     moved = (power(new.signals - old.signals) * new.noise.precision)[..., 1:].sum((1, 2))
     ratios = new.weights / old.weights, new.noise.variance / old.noise.variance
     changes = sum(x.log().abs().max() for x in ratios)
+    changes += (
+        (parameters.shift_probabilities(new) - parameters.shift_probabilities(old))
+        .abs()
+        .sum(1)
+        .max()
+    )
     return bool((moved > STALE**2 * old.row_snr).any() | (changes > 3 * STALE))
 
 

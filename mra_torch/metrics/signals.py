@@ -10,6 +10,9 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.shifts import best_shift, shift
 from mra_torch.core.tensors import as_tensor
 
+# Windows are compared this many samples apart, and so many times either way. `match` does the rest.
+WINDOW_STEP, WINDOW_STEPS = 1 / 32, 160
+
 
 def _pair(a: Any, b: Any, channels: bool) -> tuple[Tensor, Tensor]:
     """Both as real ``(..., C, d)`` of one dtype on one device, keeping gradients."""
@@ -88,3 +91,33 @@ def match(estimate: Any, truth: Any, *, fractional: bool = False) -> Match:
         aligned = torch.complex(*aligned.chunk(2, -2))
     error = float(distances.double().norm() / b.double().norm())
     return Match(order, shifts, aligned.reshape(truth.shape), distances, error)
+
+
+def nearest_forms(
+    truth: Tensor, estimate: Tensor, *, mirror: bool, signed: bool, windows: bool
+) -> Tensor:
+    """Each true signal in the form that is nearest to an estimate, of those the data cannot tell apart.
+
+    Those are its ``mirror`` image, its negative if gains are ``signed``, and for ``windows`` the same
+    a few samples further on, with the signal continued by its reverse.
+    """
+    if not (mirror or signed or windows):
+        return truth
+    a, b = _pair(estimate, truth, channels=truth.ndim > 2)
+    b = torch.stack([b, b.flip(-1)][: 1 + mirror], 1)
+    b = torch.cat([b, -b][: 1 + signed], 1)
+    if windows:
+        steps = torch.arange(-WINDOW_STEPS, WINDOW_STEPS, device=b.device) * WINDOW_STEP
+        b = shift(torch.cat([b, b.flip(-1)], -1)[:, :, None], steps[:, None]).flatten(1, 2)
+        b = b[..., : a.shape[-1]]
+    centred = [x - x.mean(-1, True) for x in (a, b)]
+    if windows:
+        distances = torch.cdist(centred[1].flatten(2), centred[0].flatten(1)[None]).amin(2)
+    else:
+        apart = [rho(centred[1], x, fractional=True, channels=True) for x in centred[0]]
+        distances = torch.stack(apart).amin(0)
+    # A symmetric signal is nearest in several forms, of which the mean may prefer one.
+    distances = distances + 0.1 * torch.cdist(b.mean(-1), a.mean(-1)[None]).amin(2)
+    forms = b[torch.arange(len(b), device=b.device), distances.argmin(1)]
+    forms = torch.complex(*forms.chunk(2, -2)) if truth.is_complex() else forms
+    return forms.reshape(truth.shape)

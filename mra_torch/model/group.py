@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
@@ -12,6 +12,7 @@ from mra_torch.core import fourier
 from mra_torch.core.shifts import degrees_of_freedom, phases
 from mra_torch.core.tensors import power
 from mra_torch.model.part import Part
+from mra_torch.model.statistics import Statistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,10 @@ class Shifts(Part):
         frequency = torch.arange(signals.shape[-1], device=signals.device)
         roots = phases(frequency.new_ones(()), self.size, self.size).to(signals.dtype)
         return signals * roots[elements[:, None, None] * frequency % self.size]
+
+    def average(self, signals: Tensor, weights: Tensor) -> Tensor:
+        """``Σ weight · g θ`` over classes and elements, for ``weights (n, K, G)``: ``(n, C, F)``."""
+        return (fourier.harmonics(weights, signals.shape[-1])[:, :, None] * signals).sum(1)
 
     def correlator(self, templates: Tensor) -> Callable[[Tensor], Tensor]:
         """The function from rows to ``<row, g template>``, ``(n, K, G)``."""
@@ -66,6 +71,9 @@ class Shifts(Part):
         """``(F, 2)``: which real and imaginary parts of a signal can show in a row."""
         return degrees_of_freedom(self.d, device)[:, None] > torch.arange(2, device=device)
 
+    def resized(self, old: int, new: int) -> Self:
+        return replace(self, d=new)
+
     def adapted(self, signals: Tensor, precision: Tensor, coarse: bool = False) -> Self:
         """With as many elements as these signals need; ``coarse`` is enough for a search."""
         return self
@@ -93,6 +101,17 @@ class ShiftDistribution(Part):
         """The probability of each shift to the nearest sample; broadcasts to ``(K, d)``."""
         return 1 / d
 
+    def parameters(self, weights: Tensor) -> Tensor:
+        """``(K, d)``: the probabilities, if Newton's method is to fit them; else ``(K, 0)``."""
+        return weights[:, None][:, :0]
+
+    def score(self, stats: Statistics) -> Tensor:
+        """The gradient of the log likelihood in relative changes of those."""
+        return stats.responsibilities[..., :0]
+
+    def stepped(self, changes: Tensor) -> Self:
+        return self
+
     def canonical_shift(self, peaks: Tensor) -> Tensor:
-        """The whole shifts ``(K,)`` to show the signals at, given those that centre their peaks."""
+        """The shifts ``(K,)`` to show the signals at, given those that centre their peaks."""
         return peaks

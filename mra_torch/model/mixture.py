@@ -8,14 +8,20 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.fft import irfft
 
-from mra_torch.core.shifts import phases
+from mra_torch.core.shifts import canonical_shift, degrees_of_freedom, phases
 from mra_torch.core.tensors import power
+from mra_torch.model.frame import Channels, Edges, Frame
 from mra_torch.model.gain import Gain
 from mra_torch.model.group import ShiftDistribution, Shifts
+from mra_torch.model.mask import Mask
 from mra_torch.model.noise import Noise, RowNoise
+from mra_torch.model.operator import Batch
+from mra_torch.model.outliers import Outliers
 from mra_torch.model.part import Part
 from mra_torch.model.prior import Prior
+from mra_torch.model.reflections import Reflections
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +40,10 @@ class Model:
     gain: Gain = Gain()
     row_noise: RowNoise = RowNoise()
     prior: Prior = Prior()
+    reflections: Reflections = Reflections()
+    channel_noise: Channels = Channels()
+    edges: Edges = Edges()
+    outliers: Outliers = Outliers()
     empty_classes: int = 0  # this many, at the end, are held at zero for rows that have no signal
 
     def __len__(self) -> int:
@@ -45,7 +55,12 @@ class Model:
 
     @property
     def d(self) -> int:
+        """The length of the signals, which may exceed that of the rows."""
         return self.group.d
+
+    @property
+    def row_length(self) -> int:
+        return self.edges.row_length(self.d)
 
     @property
     def channels(self) -> int:
@@ -81,6 +96,51 @@ class Model:
         frequency = torch.arange(self.d // 2 + 1, device=self.device, dtype=self.weights.dtype)
         return self.signals * frequency * (2j * math.pi / self.d)
 
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        """Rows pass through these in order, on their way to the signals' coordinates."""
+        return self.channel_noise, self.edges, self.outliers
+
+    def read(self, batch: Batch) -> Batch:
+        """Rows in the signals' coordinates."""
+        for frame in self.frames:
+            batch = frame.read(batch, self.d)
+        return batch
+
+    def masks(self, batch: Batch) -> bool:
+        """Whether it sees such rows through a mask."""
+        return (
+            isinstance(batch.operator, Mask) or self.row_length < self.d or self.outliers.rounds > 0
+        )
+
+    def shown(self, signals: Tensor) -> Tensor:
+        """The way back: ``signals (..., C, F)`` as an unshifted row shows them."""
+        for frame in self.frames:
+            signals = frame.shown(signals, self.d)
+        return signals
+
+    def shown_variance(self, variance: Tensor) -> Tensor:
+        for frame in self.frames:
+            variance = frame.shown_variance(variance, self.d)
+        return variance
+
+    def in_rows(self) -> Self:
+        """The nearest model in the rows' own coordinates. Its signals are cut where they stand."""
+        if self.row_length == self.d and type(self.channel_noise) is Channels:
+            return self
+        model = self.with_parts(lambda part: part.resized(self.d, self.row_length))
+        dof = self.channel_noise.shown_variance(model.noise.dof, self.d) > 0
+        dof = dof * degrees_of_freedom(model.group.d, self.device)
+        noise = replace(model.noise, variance=self.shown_variance(self.noise.variance), dof=dof)
+        frames: dict[str, Any] = {"channel_noise": Channels(), "edges": Edges()}
+        return replace(model, signals=self.shown(self.signals), noise=noise, **frames)
+
+    def canonical_shift(self) -> Tensor:
+        """``(K,)``: what puts each peak mid-row or, if shifts cluster, where the rows have it."""
+        peaks = canonical_shift(irfft(self.signals, n=self.d))
+        shifts = self.shift_distribution.canonical_shift(peaks)
+        return shifts if self.group.continuous and self.row_length < self.d else shifts.round()
+
     def with_parts(self, change: Callable[[Part], Part], **others: Any) -> Self:
         """With ``change`` applied to every part, and ``others`` in place of those fields."""
         parts: dict[str, Any] = {role: change(part) for role, part in self.parts.items()}
@@ -110,6 +170,9 @@ class Model:
     def with_means(self, used: Tensor | bool) -> Self:
         return replace(self, noise=self.noise.with_means(used))
 
+
+# By role: the parts that a model has unless it is given others.
+TEXTBOOK: dict[str, Any] = {x.name: x.default for x in fields(Model) if isinstance(x.default, Part)}
 
 # Told of each step of a stage: the model, and the objective per row, or None as the stage ends.
 Report = Callable[[Model, float | None], None]

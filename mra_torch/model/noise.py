@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mra_torch.core.fourier import resampled_spectrum
+from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.model.gain import Terms
 from mra_torch.model.part import Part
 from mra_torch.model.statistics import Statistics
@@ -22,6 +24,7 @@ class Noise(Part):
 
     role, kind = "noise", "white"
     schema: ClassVar = {"variance": "variance", "degrees_of_freedom": "dof"}
+    memory: ClassVar[int] = 0  # the samples before it from which a mask predicts each sample
 
     variance: Tensor  # (C, F)
     dof: Tensor  # (C, F): degrees of freedom; 0 leaves a coefficient out of the likelihood
@@ -61,6 +64,11 @@ class Noise(Part):
         dof[:, 0] = used
         return replace(self, dof=dof)
 
+    def resized(self, old: int, new: int) -> Self:
+        dof = degrees_of_freedom(new, self.dof.device) * self.dof.any(1, True)
+        noise = replace(self, variance=resampled_spectrum(self.variance, old, new), dof=dof)
+        return noise.with_means(self.dof[:, 0])
+
     def updated(self, stats: Statistics) -> Self:
         return self.nearest(stats.variance.clamp_min(NOISE_FLOOR))
 
@@ -81,7 +89,7 @@ class RowNoise(Part):
         Returns the part ``(n, K, G)`` that tells those apart, the rest ``(n,)`` in float64, and
         the posterior mean of the row's noise precision ``(n, K, G)``, or ``None`` if that is 1.
         """
-        offsets = terms.log_prior - terms.energy / 2
+        offsets = terms.log_prior.to(terms.energy.dtype) - terms.energy / 2
         # The bulk of the offsets stays in float64: its rounding would be the same in every row.
         bulk = offsets.detach().amax((-2, -1), True)
         logits = terms.cross.add_((offsets - bulk).to(terms.cross.dtype))

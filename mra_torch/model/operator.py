@@ -6,10 +6,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, rfft
 
-from mra_torch.core.fourier import half_spectrum, harmonics
-from mra_torch.core.shifts import degrees_of_freedom
+from mra_torch.core.fourier import samples_of
 from mra_torch.core.tensors import map_tensors
 from mra_torch.model.group import Shifts
 from mra_torch.model.noise import Noise
@@ -17,42 +15,54 @@ from mra_torch.model.noise import Noise
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """The identity. Other operators hold tensors with one entry for each row."""
+    """The identity. Other operators hold tensors with one entry for each row, or one for all."""
 
-    shared: ClassVar[bool] = True  # by all rows
+    is_identity: ClassVar[bool] = True
+
+    def bound(self, group: Shifts, noise: Noise, dtype: torch.dtype) -> "Operator":
+        """Ready for one pass. Every method below but `forward` is called on what this returns."""
+        return self
 
     def forward(self, signals: Tensor) -> Tensor:
         """``A θ``, for one signal ``(C, F)`` per row."""
         return signals
 
-    def project(self, rows: Tensor, group: Shifts, noise: Noise) -> tuple[Tensor, Tensor]:
+    def project(self, rows: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """``Aᵀ y``, and the squares ``(n, C, F, 2)`` that add up to the rows' norms."""
         return self.forward(rows), torch.view_as_real(rows).square()
+
+    def whitened(self, rows: Tensor, group: Shifts, noise: Noise) -> Tensor:
+        """Samples ``(n, C, d)`` in which the noise is independent and of unit variance."""
+        return samples_of(rows * noise.whitening.to(rows.real.dtype), group.d)
 
     def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
         """``‖A g θ‖²`` in units of the noise; broadcasts to ``(n, K, G)``."""
         return group.energy(signals, noise.precision)
 
     def normal(
-        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise
+        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
     ) -> tuple[Tensor, Tensor]:
-        """``Σ weight · g⁻¹ AᵀA g θ``, ``(n, K, C, F)``, and a diagonal bound on that map."""
-        return group.normal(signals, weights)
+        """``Σ weight · g⁻¹ AᵀA g θ``, ``(n, K, C, F)`` or n summed to 1, and a diagonal bound."""
+        return group.normal(signals, weights if per_row else weights.sum(0, True))
 
     def by_frequency(self, power: Tensor, noise: Noise) -> Tensor:
         """What can be said of each coefficient's share in a residual ``power (n, C, F)``."""
         return power
 
     def observed(self, noise: Noise) -> Tensor:
-        """The share of each channel that a row shows; broadcasts to ``(n, C)``."""
+        """The share of each channel's degrees of freedom that a row has; broadcasts to ``(n, C)``."""
         return noise.dof.new_ones((1, len(noise.dof)))
+
+    def log_determinant(self) -> Tensor | None:
+        """Half that of each row's precision, if it is not the noise's own."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
 class CTF(Operator):
     """A real transfer function for each row. It acts on the signal, and not on the noise."""
 
-    shared = False
+    is_identity = False
     values: Tensor  # (n, C, F)
 
     def forward(self, signals: Tensor) -> Tensor:
@@ -62,60 +72,11 @@ class CTF(Operator):
         return group.energy(signals, noise.precision * self.values.square())
 
     def normal(
-        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise
+        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
     ) -> tuple[Tensor, Tensor]:
-        predicted, bound = group.normal(signals, weights)
         gram = self.values[:, None].square()
-        return predicted * gram, bound * gram
-
-
-@dataclass(frozen=True, eq=False)
-class Mask(Operator):
-    """The samples that each row shows.
-
-    It falls on the whitened samples, which is exact for white noise with the means in use.
-    Otherwise each of those draws on its neighbours, so the gaps should hold a fair guess.
-    """
-
-    shared = False
-    present: Tensor  # (n, C, d): 1 or 0
-
-    def project(self, rows: Tensor, group: Shifts, noise: Noise) -> tuple[Tensor, Tensor]:
-        samples = irfft(rows * noise.whitening.to(rows.dtype), n=group.d, norm="ortho")
-        masked = half_spectrum(samples * self.present.to(samples.dtype))
-        masked = masked * noise.variance.sqrt().to(rows.dtype)
-        return masked, torch.view_as_real(rows) * torch.view_as_real(masked)
-
-    def _spectra(self, signals: Tensor, group: Shifts, noise: Noise) -> tuple[Tensor, Tensor]:
-        """The masks' harmonics up to d, and whitened signals sampled finely enough to square."""
-        size = 4 * signals.shape[-1]
-        counted = degrees_of_freedom(size, signals.device)[: signals.shape[-1]]
-        whitened = signals * (noise.dof / counted * (group.d * noise.variance).rsqrt())
-        masks = harmonics(self.present.to(noise.dof.dtype), group.d + 1)
-        return masks, irfft(whitened, n=size, norm="forward")
-
-    def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
-        masks, fine = self._spectra(signals, group, noise)
-        counted = degrees_of_freedom(fine.shape[-1], fine.device)
-        squares = rfft(fine.square(), norm="forward") * counted
-        return group.correlator(squares[..., : group.d + 1])(masks)
-
-    def normal(
-        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise
-    ) -> tuple[Tensor, Tensor]:
-        masks, fine = self._spectra(signals, group, noise)
-        # How much of the rows falls on each point of the signal.
-        coverage = group.back_project(masks.to(weights.dtype.to_complex()), weights, per_row=True)
-        covered = rfft(irfft(coverage, n=fine.shape[-1]) * fine)[..., : signals.shape[-1]]
-        return covered * (noise.variance / group.d).sqrt(), group.normal(signals, weights)[1]
-
-    def by_frequency(self, power: Tensor, noise: Noise) -> Tensor:
-        """A mask mixes frequencies, so it shows each channel's noise level but not its colour."""
-        level = (power * noise.precision).sum(2, True) / noise.dof.sum(1, True).clamp_min(1)
-        return (level * noise.variance).to(power.dtype)
-
-    def observed(self, noise: Noise) -> Tensor:
-        return self.present.to(noise.dof.dtype).mean(2)
+        predicted, bound = (x * gram for x in group.normal(signals, weights))
+        return (predicted, bound) if per_row else (predicted.sum(0, True), bound.sum(0, True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +101,7 @@ class Batch:
 
     @staticmethod
     def joined(batches: Sequence["Batch"]) -> "Batch":
+        """Of batches with one kind of operator."""
         columns = zip(*(vars(batch.operator).values() for batch in batches), strict=True)
         operator = type(batches[0].operator)(*map(torch.cat, columns))
         return Batch(torch.cat([batch.coefficients for batch in batches]), operator)

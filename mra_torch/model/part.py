@@ -34,6 +34,10 @@ class Part:
         """For a model that keeps only these classes."""
         return self
 
+    def resized(self, old: int, new: int) -> Self:
+        """For a model whose signals are cut or extended at their ends, from ``old`` samples."""
+        return self
+
     def shifted(self, shifts: Tensor) -> Self:
         """For a model whose signals have each been rolled by one of ``shifts (K,)``."""
         return self

@@ -20,6 +20,7 @@ class Statistics:
     count: Tensor
     log_likelihood: Tensor
     responsibilities: Tensor  # (K, G): of each class and group element
+    variants: Tensor  # (K, M): the same of each reflection of a class; M is 0 if there are none
     gain_moments: Tensor  # (3,): the noise precision times the gain to the power 0, 1 and 2
     residual: Tensor  # (K, C, F): taken back to each signal's own frame
     curvature: Tensor  # (K, C, F): by how much the residual falls as a coefficient rises

@@ -12,17 +12,7 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model import (
-    Batch,
-    Gain,
-    Model,
-    Noise,
-    Operator,
-    Prior,
-    RowNoise,
-    ShiftDistribution,
-    Shifts,
-)
+from mra_torch.model import TEXTBOOK, Batch, Model, Noise, Operator, Shifts
 from mra_torch.nn.layer import RowLayer, spectrum
 from mra_torch.results.result import Result
 
@@ -77,7 +67,7 @@ class Mixture(RowLayer):
         oversample = min(math.ceil(model.group.size / model.d), MAX_OVERSAMPLE)
         channels = model.channels if signals.ndim == 3 else None
         with torch.random.fork_rng([]):
-            layer = cls(model.d, len(signals), channels, oversample=oversample)
+            layer = cls(model.row_length, len(signals), channels, oversample=oversample)
         sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std())
         logits, log_sigma = (
             result.weights.clamp_min(1e-12).log(),
@@ -107,8 +97,8 @@ class Mixture(RowLayer):
         weights = self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny)
         group = Shifts(d) if self.oversample == 1 else FractionalShifts(d, self.oversample * d)
         # torch.compile cannot trace a dataclass's defaults.
-        parts = Noise(dof.sign(), dof), ShiftDistribution(), Gain(), RowNoise(), Prior()
-        model = Model(spectrum((signals - offset) * scale), weights, group, *parts)
+        parts = {**TEXTBOOK, "group": group, "noise": Noise(dof.sign(), dof)}
+        model = Model(spectrum((signals - offset) * scale), weights, **parts)
         batch = Batch(spectrum((rows - offset) * scale), Operator())
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             likelihood = Likelihood(model, dtype)

@@ -25,12 +25,15 @@ class Assignment:
     labels: Tensor  # (n,): the most probable class
     shifts: Tensor  # (n,): the row is about ``roll(signal, shift)``; for images, degrees
     probabilities: Tensor  # (n, K): of each class
-    offsets: Tensor | None = None  # (n, 2), for images: pixels from the box's centre, as (y, x)
+    offsets: Tensor | None  # (n, 2), for images: pixels from the box's centre, as (y, x)
+    gains: Tensor  # (n,): the factor on the signal, with its sign
+    mirrored: Tensor  # (n,): whether the signal is reversed before that roll
 
     @classmethod
     def joined(cls, parts: Iterable["Assignment"]) -> "Assignment":
         columns: Any = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(torch.cat(column) for column in columns if column[0] is not None))
+        joined: Any = (None if column[0] is None else torch.cat(column) for column in columns)
+        return cls(*joined)
 
 
 def scorer(model: Model) -> Score:
@@ -44,13 +47,20 @@ def scorer(model: Model) -> Score:
     return score
 
 
-def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, Tensor, Tensor]:
-    """Labels, shifts and class probabilities."""
-    responsibilities = likelihood.e_step(likelihood.terms(chunk)).responsibilities
-    probabilities = responsibilities.sum(2)
+def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, ...]:
+    """Labels, shifts, class probabilities, gains, and whether each row is mirrored."""
+    model, posterior = likelihood.model, likelihood.e_step(likelihood.terms(chunk))
+    by_variant = posterior.responsibilities.sum(2).unflatten(1, (len(model), -1))
+    probabilities, rows = by_variant.sum(2), torch.arange(len(by_variant), device=model.device)
     labels = probabilities.argmax(1)
-    within = responsibilities[torch.arange(len(labels), device=labels.device), labels]
-    return labels, likelihood.model.group.estimate(within), probabilities
+    reflections = by_variant[rows, labels].argmax(1)
+    best = rows, labels * by_variant.shape[2] + reflections
+    mirrored, negated = torch.tensor(model.reflections.elements, device=model.device)[reflections].T
+    within, gains = posterior.responsibilities[best], 1 - 2 * negated.float()
+    if model.gain.scales_rows:
+        gains *= posterior.first[best].sum(1) / within.sum(1) / posterior.precision
+    shifts = model.edges.reported(model.group.estimate(within), model.d)
+    return labels, shifts, probabilities, gains, mirrored
 
 
 def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> Assignment:
@@ -59,11 +69,12 @@ def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> 
     usable, classes = faults == 0, likelihood.model.num_classes
     batch = replace(batch, coefficients=torch.where(usable[:, None, None], batch.coefficients, 0))
     parts = [_classify(likelihood, part) for part in likelihood.chunks([batch])]
-    labels, shifts, probabilities = map(torch.cat, zip(*parts, strict=True))
+    labels, shifts, probabilities, gains, mirrored = map(torch.cat, zip(*parts, strict=True))
     kept = usable & (labels < classes)
-    probabilities = pad(probabilities[:, :classes].float() * usable[:, None], (0, width - classes))
-    shifts = basis.shift_values(shifts * kept)
-    return Assignment(torch.where(kept, labels, -1), shifts, probabilities, offsets)
+    probabilities = probabilities[:, :classes].float().where(usable[:, None], 0)
+    found = labels.where(kept, -1), basis.shift_values(shifts.where(kept, 0))
+    probabilities = pad(probabilities, (0, width - classes))
+    return Assignment(*found, probabilities, offsets, gains.where(kept, 0), mirrored & kept)
 
 
 def assign_chunks(

@@ -23,7 +23,7 @@ class Result:
     sigma: Any  # a float, or a tensor with one level per channel
     stderr: Tensor  # one standard deviation, shaped like ``signals``
     converged: bool
-    verdict: str  # "ok", "too_few_observations" or "no_signal"
+    verdict: str  # "ok", "poor_fit", "too_few_observations" or "no_signal"
     predicted_error: float  # relative to the signals less their common mean
     rows_needed: int | None  # to bring that to 10%, if the data are too few
     undetermined: bool  # this method cannot determine these signals from any number of rows
@@ -40,6 +40,10 @@ class Result:
     finished: bool  # False for the estimates that a callback sees on the way
     model: Model  # the classes in use, in terms of the coefficients of ``basis``
     basis: Basis
+    # If the fit was checked against rows: the relative size of what it leaves unexplained, and for
+    # each class in use and each sample, the variance of the aligned residuals over the noise's.
+    misfit: float | None = None
+    residual_variance: Tensor | None = None
 
     @property
     def num_classes(self) -> int:
@@ -48,7 +52,7 @@ class Result:
     @property
     def shift_distribution(self) -> Tensor:
         """For each class in use, the probability of each shift, to the nearest sample."""
-        model = self.model
+        model = self.model.in_rows()
         zeros = model.weights.new_zeros((len(model), model.d))
         shares = zeros + model.shift_distribution.by_sample(model.d)
         return shares[: model.num_classes]

@@ -19,20 +19,26 @@ from mra_torch.basis.pixels import PixelBasis
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import InputError
 from mra_torch.core.files import atomic
-from mra_torch.model import Model, Part
+from mra_torch.model import TEXTBOOK, Model, Noise, Shifts
 from mra_torch.results import format_1
 
 FORMAT_VERSION = 2
 # A result's own fields are public, and are saved under their names.
 RESULT = (  # noqa: SIM905
     "signals weights sigma stderr converged verdict predicted_error rows_needed undetermined snr "
-    "spare decisions set_aside criteria notes count log_likelihood method stage finished"
+    "spare decisions set_aside criteria notes count log_likelihood method stage finished misfit "
+    "residual_variance"
 ).split()
 # Each saved name, and the field that holds it.
 MODEL = {"coefficients": "signals", "weights": "weights", "empty_classes": "empty_classes"}
 BASES = {basis.kind: basis for basis in (SampleBasis, PixelBasis)}
-_TEXTBOOK, _OTHERS = Part.__subclasses__(), [x for one in ASSUMPTIONS for x in one.parts]
-PARTS = {(part.role, part.kind): part for part in _TEXTBOOK + _OTHERS}
+_PARTS: list[Any] = [
+    Shifts,
+    Noise,
+    *map(type, TEXTBOOK.values()),
+    *(x for a in ASSUMPTIONS for x in a.parts),
+]
+PARTS = {(part.role, part.kind): part for part in _PARTS}
 
 
 def _saved(owner: Any, schema: dict[str, str], prefix: str) -> dict[str, Any]:
@@ -40,7 +46,9 @@ def _saved(owner: Any, schema: dict[str, str], prefix: str) -> dict[str, Any]:
 
 
 def _fields(saved: dict[str, Any], schema: dict[str, str], prefix: str) -> dict[str, Any]:
-    values = {field: saved[prefix + name] for name, field in schema.items()}
+    values = {
+        field: saved[prefix + name] for name, field in schema.items() if prefix + name in saved
+    }
     return {field: tuple(x) if isinstance(x, list) else x for field, x in values.items()}
 
 

@@ -15,6 +15,7 @@ from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import FitError
 from mra_torch.core.tensors import moved, power
 from mra_torch.results.result import Result
+from mra_torch.uncertainty.misfit import POOR, Misfit
 from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, WANTED_ERROR, Outcome
 
 
@@ -42,7 +43,8 @@ class Request:
 
 
 def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
-    model, errors, variance = outcome.model, outcome.errors, outcome.model.noise.variance
+    model, errors = outcome.model.in_rows(), outcome.errors and outcome.errors.shown(outcome.model)
+    variance = model.noise.variance
     signals, dof = basis.samples(model.signals), model.noise.dof
     sigma = ((variance * dof).sum(1) / dof.sum(1).clamp_min(1)).sqrt() * basis.scale
     if errors is None:
@@ -56,6 +58,18 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
     snr = strength.sum(1) / (errors.by_coefficient * units).sum(1).clamp_min(1e-300)
     error = stderr.norm() / (strength * dof).sum().sqrt().clamp_min(1e-300)
     return Estimate(signals, stderr, sigma, snr.clamp_max(1e30), float(error))
+
+
+def _misfit_notes(misfit: Misfit, by_likelihood: bool) -> list[str]:
+    """What was seen that is large enough to mention, and what to try."""
+    more = "more classes (num_classes=auto)" + ("" if by_likelihood else ", or method=likelihood")
+    seen = {
+        f"Aligned rows vary about their class in a pattern that is not noise, by {misfit.pattern:.0%} "
+        f"of the signal. Try {more}; rows that are stretched or warped look the same.": misfit.pattern,
+        "The noise is squeezed at the signal's extremes, as if the rows were clipped, and about "
+        f"{misfit.saturation:.0%} of the signal may be cut off. Record with more range.": misfit.saturation,
+    }
+    return [note for note, size in seen.items() if size > 0.7 * POOR]
 
 
 def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int, ...]) -> list[str]:
@@ -72,6 +86,8 @@ def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int,
             f"The data are too few for this noise level. About {needed:,} observations would "
             f"bring the error to {WANTED_ERROR:.0%}."
         )
+    if outcome.misfit is not None and verdict != "no_signal":
+        notes += _misfit_notes(outcome.misfit, outcome.log_likelihood is not None)
     if spare:
         listed = ", ".join(map(str, spare))
         which = f"Class {listed} is" if len(spare) == 1 else f"Classes {listed} are"
@@ -101,7 +117,9 @@ def summarise(
             f"The {stage} stage gave a result that is not finite. Try another seed or method."
         )
     too_few = error > TOO_FEW_ERROR or outcome.undetermined
-    verdict = "too_few_observations" if too_few else "ok"
+    poor = outcome.misfit is not None and outcome.misfit.size > POOR and not outcome.undetermined
+    verdict = "too_few_observations" if too_few else "ok" if outcome.converged else "poor_fit"
+    verdict = "poor_fit" if poor else verdict
     verdict, needed = verdict if outcome.found_signal else "no_signal", None
     if verdict == "too_few_observations" and not outcome.undetermined:
         factor = max(outcome.more_rows or 0, (error / WANTED_ERROR) ** 2)
@@ -139,6 +157,8 @@ def summarise(
         method=run.method,
         stage=stage,
         finished=finished,
+        misfit=None if outcome.misfit is None else outcome.misfit.size,
+        residual_variance=None if outcome.misfit is None else outcome.misfit.by_sample,
         model=model,
         basis=basis,
     )

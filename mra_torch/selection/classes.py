@@ -52,12 +52,16 @@ def count_classes(
 def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
     """For each pair of classes, their squared distance over its sampling variance."""
     model, count = fit.estimate, fit.model.num_classes
-    signals = irfft(model.signals * model.noise.whitening, n=model.d, norm="ortho")
+    variants = model.reflections.variants(model.signals, model.d, model.row_length)
+    signals = irfft(variants * model.noise.whitening, n=model.d, norm="ortho")
+    signals = signals.unflatten(0, (len(model), -1))
     variances = (fit.variance * model.noise.precision).sum((1, 2))
     if any_gain:
-        sizes = signals.square().sum((1, 2)).clamp_min(1e-300)
-        signals, variances = signals / sizes.sqrt()[:, None, None], variances / sizes
-    distances = [rho(signals, x, fractional=True, channels=True) for x in signals[:count]]
+        sizes = signals[:, 0].square().sum((1, 2)).clamp_min(1e-300)
+        signals, variances = signals / sizes.sqrt()[:, None, None, None], variances / sizes
+    distances = [
+        rho(signals, x, fractional=True, channels=True).amin(1) for x in signals[:count, 0]
+    ]
     ratios = torch.stack(distances).square() / (variances[:count, None] + variances)
     ratios.diagonal().fill_(math.inf)
     return ratios
@@ -78,6 +82,7 @@ def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
     if _suspect(fit) is None or float(fit.model.row_snr.median()) < ALIGNABLE_SNR:
         return fit
     start = solver.starts.by_search(fit.model.num_classes, [fit.estimate], THOROUGH)[0]
+    start = solver.starts.challenged(start)
     return max(fit, solver.refine(solver.assumptions.screened(start)), key=solver.log_likelihood)
 
 

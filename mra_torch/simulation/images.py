@@ -12,7 +12,8 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_BOX, MAX_CLASSES, check_count, check_memory, check_range
 from mra_torch.core.tensors import as_tensor
 from mra_torch.images.geometry import rotate, translate
-from mra_torch.simulation.rows import check_weights, colour
+from mra_torch.simulation.flaws import colour
+from mra_torch.simulation.rows import check_weights
 
 DOMAINS, BLOBS_PER_DOMAIN = 9, 40
 

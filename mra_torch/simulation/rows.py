@@ -11,37 +11,13 @@ from torch.fft import irfft, rfft
 from mra_torch.core.devices import generator, normal
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, MAX_LENGTH, check_count, check_memory, check_range
-from mra_torch.core.shifts import degrees_of_freedom, shift
+from mra_torch.core.shifts import shift
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.source import CHUNK_VALUES, Source, share
+from mra_torch.simulation.flaws import Flaws, uniform
 
 SIGNAL_KINDS = ("gaussian", "smooth", "window")
 JUNK_SCALE = 60  # as loud as a saturated amplifier
-
-
-@dataclass(frozen=True)
-class Flaws:
-    """Departures from the textbook model. The defaults are none."""
-
-    fractional: bool = False  # shifts are real numbers
-    shift_spread: float | None = None  # shifts are normal with this deviation, not uniform
-    noise_correlation: float = 0.0  # between neighbouring samples, as in an AR(1) process
-    noise_spread: float = 1.0  # ratio of the highest noise level of a row to the lowest
-    junk: float = 0.0  # share of rows that are noise at 60 times the data's scale
-    dead: float = 0.0  # share of rows that are constant
-    missing: float = 0.0  # share of rows that hold a NaN
-    centred: bool = False  # each row's mean is removed
-    baseline: float = 0.0  # deviation of a constant added to each row
-    units: float = 1.0  # factor on everything
-
-    def __post_init__(self) -> None:
-        check_range("shift_spread", self.shift_spread or 0)
-        check_range("noise_correlation", self.noise_correlation, -0.999, 0.999)
-        check_range("noise_spread", self.noise_spread, 1)
-        for name in ("junk", "dead", "missing"):
-            check_range(name, getattr(self, name), 0, 1)
-        check_range("baseline", self.baseline)
-        check_range("units", self.units, 1e-30, 1e30)
 
 
 @dataclass(frozen=True)
@@ -52,6 +28,8 @@ class Sample:
     shifts: Tensor
     labels: Tensor  # -1 for junk, dead and missing rows
     noise_levels: Tensor
+    gains: Tensor  # with their signs
+    mirrored: Tensor  # the row is then ``gain · shift(signal.flip(-1), shift)``
 
 
 def check_weights(weights: Any, count: int) -> Tensor:
@@ -85,6 +63,7 @@ class Simulation(Source):
         self.sigma = check_range("sigma", sigma)
         self.weights = check_weights(weights, len(self.signals))
         self.seed, self.flaws = seed, Flaws(**flaws)
+        check_range("jitter", self.flaws.jitter or 0, 0, self.signals.shape[-1] / 2)
         self.name = "the simulated data"
         self.shape = (check_count("n", n, 1), *self.signals.shape[1:])
         self.dtype, self.device = self.signals.dtype, self.signals.device
@@ -101,19 +80,30 @@ class Simulation(Source):
         random = generator(self.seed, number, device=device)
         draws = torch.rand(4, n, generator=random, dtype=torch.float64, device=device)
         labels = torch.bucketize(draws[0], self.weights.cumsum(0)[:-1].to(device), right=True)
-        shifts = draws[1] * d
-        if flaws.shift_spread is not None:
-            shifts = flaws.shift_spread * torch.special.ndtri(draws[1])
+        shifts, signals = (
+            flaws.shifts(draws[1], d, generator(self.seed, -2)),
+            flaws.extended(signals),
+        )
         if flaws.fractional:
-            shifts = shifts % d
-            rows = shift(signals[labels], shifts[:, None])
+            rows = shift(signals[labels], shifts[:, None])[..., :d]
         else:
-            shifts = shifts.round().long() % d
-            rows = signals.repeat(1, 1, 2).unfold(-1, d, 1)[labels, :, d - shifts]
+            rows = signals.repeat(1, 1, 2).unfold(-1, d, 1)[labels, :, -shifts % signals.shape[-1]]
+        gains, mirrored = torch.ones_like(rows[:, 0, 0]), torch.zeros_like(labels, dtype=torch.bool)
+        later = generator(self.seed, number, 1, device=device)  # so that no flaw changes another
+        if flaws.gain_spread or flaws.negated:
+            gains = (
+                flaws.gain_spread * (normal((n,), later, device) - flaws.gain_spread / 2)
+            ).exp()
+            gains = gains.where(uniform(gains, later) >= flaws.negated, -gains).to(rows.dtype)
+            rows *= gains[:, None, None]
+        if flaws.mirrored:
+            mirrored = uniform(gains, later) < flaws.mirrored
+            rows = rows.flip(-1).where(mirrored[:, None, None], rows)
+            shifts = (-shifts % d if flaws.jitter is None else -shifts).where(mirrored, shifts)
 
         noise = normal(rows.shape, random, device).to(rows.dtype)
         levels = (self.sigma * flaws.noise_spread ** (draws[2] - 0.5)).to(rows.dtype)
-        rows.addcmul_(colour(noise, flaws.noise_correlation), levels[:, None, None])
+        rows.addcmul_(flaws.noise(noise, later), levels[:, None, None])
         if flaws.junk or flaws.dead or flaws.missing:
             shares = draws.new_tensor([flaws.junk, flaws.dead, flaws.missing]).cumsum(0)
             junk, dead, missing = (torch.bucketize(draws[3], shares) == i for i in range(3))
@@ -125,11 +115,14 @@ class Simulation(Source):
             rows -= rows.mean(-1, True)
         if flaws.baseline:
             rows += flaws.baseline * normal((*rows.shape[:2], 1), random, device)
+        if flaws.gaps or flaws.padding:
+            rows[flaws.absent(rows, later)] = torch.nan
         if flaws.units != 1:
             rows *= flaws.units
         if self.signals.is_complex():
             rows = torch.complex(*rows.chunk(2, 1))
-        return Sample(rows.reshape(n, *self.shape[1:]), shifts, labels, levels * flaws.units)
+        rows = rows.reshape(n, *self.shape[1:])
+        return Sample(rows, shifts, labels, levels * flaws.units, gains, mirrored)
 
     def chunks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Tensor]:
         blocks, step = share(self.blocks, part, parts), max(1, size // self.block_rows)
@@ -140,18 +133,6 @@ class Simulation(Source):
     def sample(self, count: int, seed: int) -> Tensor:
         blocks = range(min(self.blocks, -(-count // self.block_rows)))
         return torch.cat([self.block(number).observations for number in blocks])[:count]
-
-
-def colour(noise: Tensor, correlation: float) -> Tensor:
-    """White ``noise`` filtered to the cyclic AR(1) spectrum, with its variance kept."""
-    if not correlation:
-        return noise
-    d = noise.shape[-1]
-    degrees = degrees_of_freedom(d, noise.device)
-    omega = torch.arange(len(degrees), device=noise.device) * (2 * torch.pi / d)
-    power = 1 / (1 - 2 * correlation * omega.cos() + correlation**2)
-    gain = (power * d / (power * degrees).sum()).sqrt()
-    return irfft(rfft(noise) * gain.to(noise.dtype), n=d)
 
 
 def simulate(
@@ -169,7 +150,7 @@ def simulate(
         Any field of `Flaws`, such as ``fractional=True``.
     """
     source = Simulation(signals, n, sigma, weights, seed, **flaws)
-    size = len(source) * (source.signals[0].nbytes + 24)
+    size = len(source) * (source.signals[0].nbytes + 32)
     advice = "mra.Simulation takes the same arguments and streams the rows."
     check_memory(f"Simulating {len(source):,} rows", size, source.signals.device, advice)
     first = vars(source.block(0))

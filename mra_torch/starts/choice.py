@@ -15,12 +15,14 @@ from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
-from mra_torch.model import Batch, Model, Noise, silent
+from mra_torch.model import CTF, Batch, Model, Noise, Report, silent
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes
 from mra_torch.starts.band import band_of, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
+from mra_torch.starts.rivals import challenged
 from mra_torch.starts.search import Search
+from mra_torch.starts.uneven import by_two_moments
 
 # Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
 # seconds and is worth waiting for.
@@ -39,6 +41,11 @@ def _is_alignable(model: Model) -> bool:
     return float(model.weights @ model.row_snr) > ALIGNABLE_SNR
 
 
+def _pilot_size(null: Model, num_classes: int) -> int:
+    per_class = max(PILOT_VALUES // int(null.dimension), FEWEST_PILOT_ROWS)
+    return min(per_class, MOST_PILOT_ROWS) * max(num_classes, 2)
+
+
 class Starts:
     """Starting models for ``rows``, whose power spectrum is that of ``null``."""
 
@@ -46,9 +53,10 @@ class Starts:
         self, rows: Rows, null: Model, settings: Settings, assumptions: Assumptions, hard: bool
     ) -> None:
         self.rows, self.null, self.settings, self.assumptions = rows, null, settings, assumptions
-        # An operator changes the rows' power spectrum and their invariants.
-        self.hard, self.plain = hard, rows.sample.operator.shared
-        self.band = band_of(null, len(rows.sample)) if self.plain else null
+        self.hard, operator = hard, rows.sample.operator
+        self.band = band_of(null, len(rows.sample)) if operator.is_identity else null
+        # Filled gaps only weaken the invariants, where a CTF changes them.
+        self.has_moments = not (hard or null.empty_classes or isinstance(operator, CTF))
         self._random = np.random.default_rng(settings.seed % 2**64)
         self._invariants: dict[int, MeanInvariants] = {}  # by order; each costs a pass
 
@@ -64,8 +72,29 @@ class Starts:
 
     def find(self, num_classes: int, previous: Model | None = None) -> Model:
         """A start with ``num_classes``; ``previous`` is a fit with another number."""
+        model = self._unrivalled(num_classes, previous)
+        uneven = self.assumptions.screened(model).shift_distribution.kind == "learned"
+        if self.has_moments and uneven and not _is_alignable(model):
+            others = by_two_moments(self.rows, model, self.settings.seed)
+            model = max([model, *others], key=self._on_all_rows) if others else model
+        return self.challenged(model)
+
+    def challenged(self, model: Model) -> Model:
+        """``model``, or a search from one of its rivals if that fits decisively better."""
+        pilot = self.rows.sample[: _pilot_size(self.null, model.num_classes)]
+
+        def begin() -> Search:
+            return self._search(pilot, self.settings.stage("search"))
+
+        return challenged(model, pilot, self.assumptions, begin)
+
+    def _search(self, pilot: Batch, report: Report, effort: int = 1) -> Search:
+        retune = partial(self.assumptions.retuned, pilot=pilot)
+        return Search(pilot, self._random, report, retune, self.hard, effort)
+
+    def _unrivalled(self, num_classes: int, previous: Model | None) -> Model:
         unknowns = num_classes * self.band.d * self.band.channels
-        has_moments = self.plain and not (self.hard or self.null.empty_classes)
+        has_moments = self.has_moments
         fitted, explains = None, False
         if has_moments and unknowns <= QUICK_MOMENT_FIT:
             fitted, explains = self._by_moments(num_classes, _is_alignable)
@@ -108,18 +137,19 @@ class Starts:
         ``effort`` multiplies the first pilot and the patience.
         """
         band, report = self.band, self.settings.stage("search")
-        sample, starts = self.rows.sample, [resized(x, band) for x in starts]
+        sample, starts = (
+            self.rows.sample,
+            [resized(self.assumptions.unrivalled(x), band) for x in starts],
+        )
         if band.d < self.null.d:
             sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
-        size = min(max(PILOT_VALUES // int(band.dimension), FEWEST_PILOT_ROWS), MOST_PILOT_ROWS)
-        size *= max(num_classes, 2) * effort
+        size = _pilot_size(band, num_classes) * effort
         afresh = all(start.scales_rows for start in starts)
         tell = report if report is silent else lambda x, value: report(resized(x, self.null), value)
         while True:
             size = size if len(sample) >= size + size // 2 else len(sample)
             pilot, others = sample[:size], sample[size : 2 * size]
-            retune = partial(self.assumptions.retuned, pilot=pilot)
-            search = Search(pilot, self._random, tell, retune, self.hard, effort)
+            search = self._search(pilot, tell, effort)
             model, null = self._best(search, num_classes, starts, afresh)
             evidence = search.evidence(model, null, pilot)
             if not len(others):  # Noise yields under three nats per parameter.
@@ -142,9 +172,12 @@ class Starts:
         self, search: Search, num_classes: int, starts: list[Model], afresh: bool
     ) -> tuple[Model, Model]:
         """The best of ``starts`` once improved, and the null model that it should be compared with."""
-        per_class = len(search.pilot) / num_classes
-        loosened = partial(self.assumptions.loosened, rows_per_class=per_class)
-        null = loosened(self.band)
+        loosened = partial(self.assumptions.loosened, pilot=search.pilot, num_classes=num_classes)
+        null = (
+            search.retune(loosened(self.band))
+            if self.band.masks(search.pilot)
+            else loosened(self.band)
+        )
         if afresh:
             # Smooth signals show best against white noise, others once colour is taken out.
             spectrum = null.noise.variance[:, 1:][null.noise.dof[:, 1:] > 0]

@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.fit import Fit
-from mra_torch.likelihood.information import Covariance
+from mra_torch.likelihood.information import ALIGNABLE_SNR, Covariance
 from mra_torch.model import NOISE_FLOOR, Model, Shifts, Statistics
 from mra_torch.uncertainty.outcome import (
     TOO_FEW_ERROR,
@@ -52,16 +54,35 @@ def posterior_mean(model: Model, errors: Errors) -> Model:
     return replace(model, signals=model.signals * torch.where(model.noise.dof == 1, 1, factor))
 
 
+def unseen_power(fit: Fit, spectrum: Tensor) -> Tensor:
+    """``(K, C, F)``: what the prior may wrongly have shrunk away, in rows with this ``spectrum``.
+
+    Where rows cannot be aligned, a coefficient near zero has no curvature, so nothing contradicts
+    a prior that holds it there. It is taken to lie halfway to the lesser of two limits: what the
+    spectrum leaves room for, and the tail of a signal with jumps.
+    """
+    model, noise, shrinkage = fit.estimate, fit.estimate.noise, fit.shrinkage.clamp(0, 1)
+    powers, frequency = power(model.signals), torch.arange(spectrum.shape[1], device=model.device)
+    last = (frequency * (shrinkage < 0.5)).cummax(2).values
+    tail = powers.gather(2, last) * (last / frequency.clamp_min(1)).square()
+    excess = spectrum - noise.variance - (model.weights[:, None, None] * powers).sum(0)
+    room = excess.clamp_min(0) + noise.variance * (1 if noise.memory else fit.count**-0.5)
+    faint = (model.row_snr < ALIGNABLE_SNR)[:, None, None]
+    return faint * shrinkage.square() * tail.minimum(room) / 2
+
+
 def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> float:
     """Nats by which ``model`` beats the same kind of noise with no signal."""
     signals = torch.zeros_like(model.signals[:1])
     signals[0, :, 0] = about_zero.residual[..., 0].sum(0) / about_zero.curvature[..., 0].sum(0)
     noise = model.noise.nearest(about_zero.moved(signals).variance.clamp_min(NOISE_FLOOR))
-    weights, row_noise = model.weights.new_ones(1), model.row_noise
-    null = Model(signals, weights, Shifts(model.d), noise, row_noise=row_noise)
+    kept: dict[str, Any] = {part.role: part for part in (*model.frames, model.row_noise)}
+    null = Model(signals, model.weights.new_ones(1), Shifts(model.d), noise, **kept)
     entropy = about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
     value = -entropy.sum()
-    closed_form = rows.sample.operator.shared and not null.scales_rows
+    closed_form = rows.sample.operator.is_identity and not (
+        null.scales_rows or null.masks(rows.sample)
+    )
     for _ in range(0 if closed_form else 3):
         stats = rows.total(statistics, null)
         null, value = replace(null, noise=noise.updated(stats)), stats.log_likelihood
@@ -94,6 +115,10 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     model = posterior_mean(model, errors) if shrink else model
     model, errors = near_the_floor(model, errors, fit.count, shrink)
     about_zero = stats.moved(-fit.model.signals)
+    unseen = unseen_power(fit, about_zero.variance)
+    errors = replace(
+        errors, diagonal=errors.diagonal + (unseen - errors.by_coefficient).clamp_min(0)
+    )
     nats = evidence_for_signal(rows, fit.model, about_zero)
     nats += dof / 2 * (ratio - 1 - math.log(ratio))  # as if the fit had chosen its level too
     too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR

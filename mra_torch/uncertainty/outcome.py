@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.fft import irfft
 
-from mra_torch.core.shifts import canonical_shift, degrees_of_freedom, phases
+from mra_torch.core.shifts import degrees_of_freedom, phases
 from mra_torch.core.tensors import power
-from mra_torch.model import Model
+from mra_torch.model import Batch, Model
+from mra_torch.uncertainty.misfit import Misfit, misfit_of
 
 # Above the first relative error the data are too few; the second is what more rows should reach.
 TOO_FEW_ERROR, WANTED_ERROR = 0.2, 0.1
@@ -73,6 +74,10 @@ class Errors:
         """With every variance multiplied by ``factor``."""
         return Errors(self.modes * factor**0.5, self.diagonal * factor)
 
+    def shown(self, model: Model) -> "Errors":
+        """In the rows' coordinates."""
+        return Errors(model.shown(self.modes), model.shown_variance(self.diagonal))
+
     def with_modes(self, modes: Tensor) -> "Errors":
         return replace(self, modes=torch.cat([self.modes, modes], 1))
 
@@ -97,7 +102,14 @@ class Outcome:
     log_likelihood: float | None = None  # per row
     more_rows: float | None = None  # the factor on n that would reach WANTED_ERROR
     undetermined: bool = False  # no number of rows would do for this method
+    misfit: Misfit | None = None  # if rows were at hand to show it
     criteria: dict[int, float] = field(default_factory=dict)  # by number of classes; lower wins
+
+    def checked(self, sample: Batch, count: int, seed: int) -> "Outcome":
+        """With its goodness of fit on a ``sample`` of ``count`` rows, and errors that allow for it."""
+        assert self.errors is not None
+        misfit = misfit_of(self.model, sample, count, seed)
+        return replace(self, errors=self.errors.with_modes(misfit.modes), misfit=misfit)
 
     def in_canonical_form(self) -> "Outcome":
         """Heaviest class first, each with its peak mid-row or, if shifts cluster, where rows have it."""
@@ -107,8 +119,7 @@ class Outcome:
         model = model.select(order)
         fraction = model.group.canonical_fraction(model.signals, model.noise.precision)
         model = model.shifted(fraction)
-        peaks = canonical_shift(irfft(model.signals, n=model.d))
-        whole, errors = model.shift_distribution.canonical_shift(peaks), self.errors
+        whole, errors = model.canonical_shift(), self.errors
         if errors is not None:
             turn = phases(fraction + whole, model.d)[:, None, None]
             errors = Errors(errors.modes[order] * turn, errors.diagonal[order])

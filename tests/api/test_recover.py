@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import error
+from helpers import TEXTBOOK, error
 
 import mra_torch as mra
 from mra_torch.api.checks import METHODS
@@ -49,7 +49,7 @@ def test_the_default_reaches_the_bound(sigma):
         ratios.append(
             error(result.signals, signals) / mra.cramer_rao(signals, None, sigma, len(rows))
         )
-        assert set(result.decisions.values()) == {"whole", "white", "uniform", "equal", "none"}
+        assert result.decisions == TEXTBOOK
     assert np.median(ratios) < 1.25
 
 

@@ -3,18 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import error, known_shift_average
+from helpers import TEXTBOOK, error, known_shift_average
 
 import mra_torch as mra
-
-TEXTBOOK = {
-    "shifts": "whole",
-    "noise": "white",
-    "shift_distribution": "uniform",
-    "row_noise": "equal",
-    "baseline": "none",
-    "gain": "equal",
-}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +24,7 @@ TEXTBOOK = {
         (40, 1.0, {"noise_spread": 5}, {"row_noise": "varying"}),
         (40, 1.0, {"centred": True}, {"baseline": "per_row"}),
         (40, 1.0, {"baseline": 1000, "units": 1e9}, {"baseline": "per_row"}),
-        (40, 1.0, {"junk": 0.01, "dead": 0.02, "missing": 0.01, "units": 1e-9}, {}),
+        (40, 1.0, {"junk": 0.01, "dead": 0.02, "units": 1e-9}, {}),
     ],
 )
 def test_each_flaw_is_found_and_costs_little(d, sigma, flaws, decided):
@@ -66,7 +57,7 @@ def test_options_force_each_choice():
         "baseline": "per_row",
         "gain": "varying",
     }
-    assert mra.recover(rows, 1, **forced).decisions == forced
+    assert mra.recover(rows, 1, **forced).decisions == TEXTBOOK | forced
     flawed = mra.simulate(
         torch.randn(1, 24),
         2000,

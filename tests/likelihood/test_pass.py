@@ -6,7 +6,7 @@ from dataclasses import replace
 import brute_force
 import pytest
 import torch
-from brute_force import FEATURES, Case
+from brute_force import FEATURES, FOR_ROWS, Case
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,8 +15,7 @@ from mra_torch.assumptions.shift_distribution import PSEUDOCOUNT
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.information import fisher
-from mra_torch.model import Batch
-from mra_torch.model.operator import Mask
+from mra_torch.model import Batch, Mask
 
 OPERATORS = ("identity", "ctf", "mask")
 SUBSETS = [x for r in range(len(FEATURES) + 1) for x in itertools.combinations(FEATURES, r)]
@@ -38,9 +37,6 @@ def check(case):
     brute_force.log_likelihood(parameters.stepped(model, step), batch).sum().backward()
     summed = parameters.gradient(model, likelihood.summed([(chunk, posterior)]))
     scores = parameters.gradient(model, likelihood.by_row(batch)).sum(0)
-    if case.operator == "mask":  # It mixes frequencies, so only each channel's total is exact.
-        parameters.split(free, model)[2].fill_(True)
-        parameters.split(free, model)[3].fill_(False)
     for found in (summed, scores):
         assert torch.allclose(found[free], step.grad[free], atol=1e-8)
     quick = statistics([batch[:4], batch[4:]], model).log_likelihood  # in float32, and in two parts
@@ -54,13 +50,21 @@ def test_every_combination_of_parts(d, operator):
         check(Case(d, frozenset(features), operator))
 
 
+@pytest.mark.parametrize("operator", ["identity", "mask"])
+@pytest.mark.parametrize("others", [(), ("fractional", "learned", "coloured"), FEATURES])
+def test_every_combination_of_reflections_and_frames(others, operator):
+    for chosen in itertools.product([False, True], repeat=len(FOR_ROWS)):
+        check(Case(8, frozenset([*others, *itertools.compress(FOR_ROWS, chosen)]), operator))
+
+
 @given(
     st.integers(2, 19),
-    st.frozensets(st.sampled_from(FEATURES)),
+    st.frozensets(st.sampled_from(FEATURES + FOR_ROWS)),
     st.sampled_from(OPERATORS),
     st.integers(1, 3),
 )
 def test_any_size(d, features, operator, channels):
+    features -= set(FOR_ROWS) if operator == "ctf" else set()
     check(Case(d, features - ({"fractional"} if d < 5 else set()), operator, channels))
 
 
@@ -72,7 +76,7 @@ def test_a_mask_in_white_noise_is_the_density_of_the_samples_present_whatever_fi
     noise = torch.distributions.Normal(brute_force.orbit(model), model.noise.variance[:, :1].sqrt())
     joint = (noise.log_prob(rows[:, None, None]) * present[:, None, None]).sum((3, 4))
     expected = (joint + brute_force.log_prior(model)).logsumexp((1, 2)).sum()
-    filled = Batch(torch.fft.rfft(rows + 9 * (1 - present), norm="ortho"), Mask(present))
+    filled = Batch(torch.fft.rfft(rows + 9 * ~present, norm="ortho"), Mask(present))
     assert float(statistics([filled], model).log_likelihood) == pytest.approx(float(expected))
 
 

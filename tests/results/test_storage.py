@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mra_torch as mra
-from mra_torch.model import Part
+from mra_torch.model import TEXTBOOK
 
 FORMAT_1, FORMAT_2 = Path(__file__).parent / "format_1", Path(__file__).parent / "format_2"
 ASSIGNED = np.load(FORMAT_1 / "assignments.npz")  # rows, and what the release made of them
@@ -24,12 +24,15 @@ def same(a, b):
 
 
 def test_a_result_with_every_part_comes_back_whole(tmp_path):
-    flaws = {"fractional": True, "shift_spread": 2.0, "dead": 0.01, "noise_spread": 4}
-    rows = mra.simulate(torch.randn(2, 24), 1500, 0.6, **flaws).observations
-    result = mra.recover(rows, "auto", noise="coloured", gain="varying", max_classes=2)
-    assert not any(type(part) in Part.__subclasses__() for part in result.model.parts.values())
+    flaws = {"fractional": True, "jitter": 3, "dead": 0.01, "noise_spread": 4, "gaps": 0.02}
+    rows = mra.simulate(torch.randn(1, 2, 12), 300, 0.4, **flaws).observations
+    forced = {"noise": "coloured", "gain": "varying", "mirror": "together", "row_noise": "varying"}
+    forced |= {"edges": "open", "outliers": "samples", "channel_noise": "correlated"}
+    result = mra.recover(rows, "auto", shifts="fractional", max_classes=1, **forced)
+    assert not any(type(part) is type(TEXTBOOK.get(x)) for x, part in result.model.parts.items())
     result.save(tmp_path / "a.npz")
     assert same(mra.load(tmp_path / "a.npz"), result)
+    assert same(mra.load(tmp_path / "a.npz").assign(rows), result.assign(rows))
     saved = np.load(tmp_path / "a.npz", allow_pickle=False)
     assert saved["format_version"] == 2
     assert all(

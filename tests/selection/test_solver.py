@@ -6,8 +6,7 @@ from mra_torch.assumptions.noise import null_model
 from mra_torch.assumptions.options import Options, Settings
 from mra_torch.assumptions.together import relaxed
 from mra_torch.data.rows import Rows
-from mra_torch.model import Batch
-from mra_torch.model.operator import CTF, Mask
+from mra_torch.model import CTF, Batch, Mask
 from mra_torch.selection.classes import by_likelihood
 from mra_torch.selection.solver import Solver
 
@@ -17,7 +16,7 @@ def test_rows_that_carry_an_operator_are_fitted_from_nothing(kind):
     signals = torch.randn(2, 1, 32)
     clean = mra.simulate(signals, 3000, 0).observations
     if kind == "mask":
-        operator = Mask((torch.rand_like(clean) > 0.3).float())
+        operator = Mask(torch.rand_like(clean) > 0.3)
         rows = (clean + 0.5 * torch.randn_like(clean)) * operator.present
     else:
         operator = CTF((12 * torch.rand(3000, 1, 1) * torch.linspace(0, 1, 17) ** 2 + 0.3).sin())

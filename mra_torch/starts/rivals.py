@@ -1,0 +1,43 @@
+"""Starts under other assumptions.
+
+Signs, mirrors, gains, open edges and outliers all change what the classes are, so a start that was
+found without them cannot simply be refined. Each gets a search of its own.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+from mra_torch.assumptions.base import DECISIVE
+from mra_torch.assumptions.together import Assumptions
+from mra_torch.likelihood.em import pilot_margin
+from mra_torch.model import Batch, Model
+from mra_torch.starts.search import Search
+
+
+def challenged(
+    start: Model, pilot: Batch, assumptions: Assumptions, begin: Callable[[], Search]
+) -> Model:
+    """``start``, unless the user's choices or a decisively better rival replace it.
+
+    ``begin`` gives a search on ``pilot``, and is called only if one is needed.
+    """
+    classes, search = start.num_classes, cache(begin)
+
+    def improved(model: Model) -> tuple[Model, float]:
+        return search().improve(assumptions.loosened(model, pilot, classes), classes)
+
+    best, to_beat = start, None
+    for assumption in (x for x in assumptions.all if x.has_rivals):
+        if assumption.choice not in ("auto", assumption.decision(best)):
+            best, to_beat = improved(assumption.imposed(best, assumption.choice))
+    for _ in assumptions.all:  # Each winner may make a case for another.
+        for rival in assumptions.rivals(best, pilot):
+            if to_beat is None:
+                to_beat = search().polish(assumptions.loosened(best, pilot, classes))[1]
+            trial, value = improved(rival)
+            if value > to_beat + pilot_margin(trial, pilot) + DECISIVE:
+                best, to_beat = trial, value
+                break
+        else:
+            break
+    return start if best is start else assumptions.tightened(best, pilot)
