@@ -28,12 +28,12 @@ MODELLED = {
 SHIFTS = ("shift_spread", "uneven", "jitter")  # Only one of these can hold.
 
 
-def clipped(rows, strength):
+def clipped(rows, strength, size):
     low, high = rows.flatten()[:100_000].nanquantile(rows.new_tensor([strength, 1 - strength]))
     return rows.clamp(low, high)
 
 
-def warped(rows, strength):
+def warped(rows, strength, size):
     """By a sine of up to a tenth of the row, with Fourier interpolation."""
     d = rows.shape[-1]
     draws, times = torch.randn(2, len(rows), 1, device=rows.device), torch.arange(d).to(rows)
@@ -42,23 +42,24 @@ def warped(rows, strength):
     return fine.gather(-1, ((16 * times).round().long() % (16 * d))[:, None].expand_as(rows))
 
 
-def hummed(rows, strength):
+def hummed(rows, strength, size):
     """Mains hum of random phase, at a frequency between those of the rows."""
     phase = 7 * torch.rand(len(rows), 1, 1, device=rows.device)
-    return rows + 10 * strength * (1.13 * torch.arange(rows.shape[-1]).to(rows) + phase).sin()
+    return rows + 5 * strength * size * (1.13 * torch.arange(rows.shape[-1]).to(rows) + phase).sin()
 
 
-def drifting(rows, strength):
+def drifting(rows, strength, size):
     slopes = torch.randn(*rows.shape[:2], 1, device=rows.device)
-    return rows + 10 * strength * slopes * torch.linspace(-1, 1, rows.shape[-1]).to(rows)
+    return rows + 5 * strength * size * slopes * torch.linspace(-1, 1, rows.shape[-1]).to(rows)
 
 
-def with_empty_rows(rows, strength):
+def with_empty_rows(rows, strength, size):
     """Some rows are noise, with the others' variance."""
     empty = torch.rand(len(rows), 1, 1, device=rows.device) < 1.5 * strength
     return torch.where(empty, rows.mean() + rows.std() * torch.randn_like(rows), rows)
 
 
+# Each takes a strength up to 0.2, at which hum and drift reach the signals' own `size`.
 LACKING = {x.__name__: x for x in (clipped, warped, hummed, drifting, with_empty_rows)}
 
 
@@ -83,7 +84,7 @@ def mix(seed, device):
     sigma = float(signals.std()) * (d * channels / between(2, 1000)) ** 0.5
     rows = mra.simulate(signals.to(device), n, sigma, seed=seed, **flaws).observations
     if lacking in LACKING:
-        rows = LACKING[lacking](rows, random.uniform(0.02, 0.2))
+        rows = LACKING[lacking](rows, random.uniform(0.02, 0.2), float(signals.std()))
     return rows, signals.to(device), classes, flaws, lacking
 
 

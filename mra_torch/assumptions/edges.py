@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fft import irfft, rfft
 from torch.nn.functional import pad
 
-from mra_torch.assumptions.base import DECISIVE, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.base import DECISIVE, SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.shift_distribution import (
     LearnedDistribution,
     UniformShifts,
@@ -19,11 +19,15 @@ from mra_torch.core.fourier import half_spectrum, is_fast, resampled_spectrum, s
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import pilot_em
 from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Edges, Mask, Model, Noise
 
 # Signals are this many rows long, which holds a jitter of a quarter of a row either way, and more
 # if all but this share of the rows need it.
 LEAST_LENGTH, STRAY_SHARE = 1.5, 0.005
+# If the middle 80% of the shifts span more of a row than this, they go round it. A jitter of a
+# quarter of a row either way spans 0.4.
+WIDEST_SPAN = 0.55
 MARGIN = 4  # samples, so that the signals' two ends do not meet where rows show them
 
 
@@ -75,15 +79,40 @@ def closed(model: Model) -> Model:
     return model.with_parts(lambda x: x.resized(old, new), signals=signals, edges=Edges())
 
 
-def _opened(model: Model, rows: Batch) -> Model:
-    """A first guess at the longer signals: each end goes on level, until they meet."""
-    d, counts = model.d, statistics([rows], model).responsibilities
-    shares = nearest_samples(counts, d) + 1e-3
-    model = centred(
+def _with_shifts(model: Model, rows: Batch) -> Model:
+    """With the distribution of the shifts of ``rows``, about their mean."""
+    shares = nearest_samples(statistics([rows], model).responsibilities, model.d) + 1e-3
+    return centred(
         replace(model, shift_distribution=LearnedDistribution(shares / shares.sum(1, True)))
     )
-    spread = (model.weights @ model.shift_distribution.by_sample(d)).roll(d // 2).cumsum(0)
-    jitter = int(((spread > STRAY_SHARE) & (spread < 1 - STRAY_SHARE)).sum())
+
+
+def _span(model: Model, outside: float) -> int:
+    """The samples between the shifts that leave this share of the rows on either side."""
+    below = (
+        (model.weights @ model.shift_distribution.by_sample(model.d)).roll(model.d // 2).cumsum(0)
+    )
+    return int(((below > outside) & (below < 1 - outside)).sum())
+
+
+def _wrapping_misfits(model: Model, rows: Batch, seed: int) -> bool:
+    """Whether the samples that a centred ``model`` takes round the rows' ends fit worse than others."""
+    residuals = Residuals.of(model, rows, seed)
+    shifts = (
+        residuals.elements * (model.d / model.group.size) + model.d / 2
+    ) % model.d - model.d / 2
+    points = torch.arange(model.d, device=model.device) - shifts[:, None, None]
+    wrapped = residuals.regular & ((points < 0) | (points > model.d - 1))
+    squares = residuals.centred()[0].square()
+    excess = (
+        squares / (squares.sum((0, 2), True) + 1e-30) * residuals.regular.sum((0, 2), True)
+    ) - 1
+    return bool((excess * wrapped).sum() > SIGNIFICANT / 2 * (2 * wrapped.sum()).sqrt())
+
+
+def _opened(model: Model) -> Model:
+    """A first guess at the longer signals: each end goes on level, until they meet."""
+    d, jitter = model.d, _span(model, STRAY_SHARE)
     length = (max(round(LEAST_LENGTH * d), d + jitter) + MARGIN) | 1
     while not is_fast(length):
         length += 2
@@ -108,34 +137,38 @@ class CyclicEdges(Assumption):
     def imposed(self, model: Model, value: str) -> Model:
         if value == self.decision(model):
             return model
-        return closed(model) if value == "cyclic" else _opened(model, self.rows.sample[:TEST_ROWS])
+        return (
+            closed(model)
+            if value == "cyclic"
+            else _opened(_with_shifts(model, self.rows.sample[:TEST_ROWS]))
+        )
 
     @cached_property
     def _possible(self) -> bool:
         """A window's signal stays near one place, and so shows in the mean row."""
         return UniformShifts(self.choices, self.rows, self.null, self.seed).uneven
 
-    def _compared(self, model: Model, rows: Batch) -> tuple[Model, float]:
-        """``model`` with open edges, and the nats beyond chance that those gain on ``rows``."""
-        cyclic = closed(model)
-        cyclic = replace(cyclic, noise=Noise.like(cyclic.noise))
-        cyclic = UniformShifts(self.choices, self.rows, self.null, self.seed).imposed(
-            cyclic, "learned"
+    def _opened_if_better(self, model: Model, rows: Batch) -> tuple[Model, float] | None:
+        """``model`` with open edges, and the nats per value beyond chance that those gain on ``rows``."""
+        if isinstance(model.edges, OpenEdges) or not self._possible:
+            return None
+        cyclic = _with_shifts(model, rows[:TEST_ROWS])
+        if _span(cyclic, 0.1) > WIDEST_SPAN * model.d or not _wrapping_misfits(
+            cyclic, rows, self.seed
+        ):
+            return None
+        # In white noise, since only there are the two likelihoods exact.
+        cyclic, to_beat = pilot_em(
+            replace(cyclic, noise=Noise.like(cyclic.noise)), rows, range(1, 3)
         )
-        cyclic, to_beat = pilot_em(cyclic, rows, range(2, 4))
-        opened, value = pilot_em(_opened(cyclic, rows), rows, range(3, 8))
-        added = (opened.d - cyclic.d) * model.channels * len(model)
-        return opened, value - to_beat - added - DECISIVE
+        opened, value = pilot_em(_opened(cyclic), rows, range(2, 8))
+        nats = value - to_beat - (opened.d - cyclic.d) * model.channels * len(model) - DECISIVE
+        return (opened, nats / (len(rows) * model.dimension)) if nats > 0 else None
 
     def rivals(self, model: Model, pilot: Batch) -> list[Model]:
-        if isinstance(model.edges, OpenEdges) or not self._possible:
-            return []
-        opened, nats = self._compared(model, pilot)
-        return [opened] * (nats > 0)
+        found = self._opened_if_better(model, pilot)
+        return [] if found is None else [found[0]]
 
     def tested(self, fit: Fit) -> Revision | None:
-        if isinstance(fit.model.edges, OpenEdges) or not self._possible:
-            return None
         rows = self.rows.sample[: 4 * TEST_ROWS]
-        opened, nats = self._compared(fit.estimate, rows)
-        return Revision(opened, nats * fit.count / len(rows)) if nats > 0 else None
+        return Revision.by_value(fit, self._opened_if_better(fit.estimate, rows))

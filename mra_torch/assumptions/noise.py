@@ -79,6 +79,13 @@ def null_model(sample: Batch, d: int) -> Model:
     return noise_only(d, spectrum, means)
 
 
+def apparent_snr(null: Model) -> float:
+    """A row's signal to noise, if all that stands above the floor of its spectrum is signal."""
+    spectrum = null.noise.variance[:, 1:]
+    excess = (spectrum / spectrum.quantile(0.1, 1, True) - 1).clamp_min(0)
+    return float((excess * null.noise.dof[:, 1:]).sum())
+
+
 def price(variances: int) -> float:
     """The nats that so many more variances must gain. By chance they gain half a nat each."""
     return 1.2 * variances + 10

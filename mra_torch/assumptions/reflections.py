@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import DECISIVE, Revision
+from mra_torch.assumptions.noise import apparent_snr
 from mra_torch.assumptions.shift_distribution import LearnedDistribution
 from mra_torch.core.shifts import phases
 from mra_torch.likelihood.e_step import Likelihood, statistics
@@ -158,10 +159,8 @@ def evidence(model: Model, axis: int, rows: Batch) -> tuple[float, float]:
 
 def rivals(model: Model, axis: int, pilot: Batch, null: Model) -> list[Model]:
     """``model`` with the reflection, unless the rows are plainly without it, or cannot be aligned."""
-    spectrum = null.noise.variance[:, 1:]
     # A fit that lacks the reflection may have passed its signal off as the noise's colour.
-    excess = (spectrum / spectrum.quantile(0.25, 1, True) - 1).clamp_min(0) * null.noise.dof[:, 1:]
-    if reflects(model, axis) or max(model.row_snr.max(), excess.sum()) < ALIGNABLE_SNR:
+    if reflects(model, axis) or max(float(model.row_snr.max()), apparent_snr(null)) < ALIGNABLE_SNR:
         return []
     share, nats = evidence(model, axis, pilot[:SHARE_ROWS])
     return [with_reflection(model, axis, True)] * (share > LARGE_SHARE or nats > DECISIVE)
@@ -169,7 +168,7 @@ def rivals(model: Model, axis: int, pilot: Batch, null: Model) -> list[Model]:
 
 def tested(fit: Fit, axis: int, sample: Batch) -> Revision | None:
     """The reflection taken on, or dropped, at the fit's own signals."""
-    model, rows = fit.estimate, sample[: max(SHARE_ROWS, fit.count // 50)]
+    model, rows = fit.estimate, sample[: max(SHARE_ROWS, fit.count // 200)]
     if reflects(model, axis):
         idle = evidence(model, axis, sample[: 4 * len(rows)])[1] < DECISIVE / 2
         return Revision(with_reflection(model, axis, False), 0.0) if idle else None

@@ -104,7 +104,7 @@ class EqualRowNoise(Assumption):
         """
         if not isinstance(model.row_noise, StudentNoise):
             return model
-        residuals = Residuals.of(model, self.rows.sample[: 4 * TEST_ROWS], self.seed)
+        residuals = Residuals.of(model, self.rows.sample[: 2 * TEST_ROWS], self.seed)
         values = residuals.centred()[0] * residuals.levels * residuals.signs
         counts, sums, squares = map(
             residuals.by_position, (residuals.regular, values, values.square())

@@ -1,6 +1,6 @@
 """What a model leaves of some rows: the evidence for most tests of its assumptions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
@@ -54,6 +54,10 @@ class Residuals:
                 (left, fitted, whitened, weights.expand_as(whitened), 1 / root, variants, elements)
             )
         return cls(model, *map(torch.cat, zip(*found, strict=True)))
+
+    def first(self, count: int) -> "Residuals":
+        tensors = (getattr(self, field.name) for field in fields(self)[1:])
+        return Residuals(self.model, *(x[:count] for x in tensors))
 
     @property
     def regular(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fft import irfft
 
+from mra_torch.assumptions.together import relaxed
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.metrics.signals import rho
@@ -96,16 +97,21 @@ def without_spares(solver: Solver, fit: Fit) -> Fit:
         kept = [k for k in range(len(model)) if k != spare]
         smaller = solver.refine(replace(model, weights=weights).select(kept))
         loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
-        # A spare class gains about a nat per parameter.
-        if (
-            loss
-            > 1.5 * fit.effective_parameters / fit.model.num_classes + 0.5 * model.dimension + 10
-        ):
+        # A spare class gains about a nat for each of its parameters, and hides no other flaw.
+        chance = 1.5 * fit.effective_parameters / fit.model.num_classes + 0.1 * model.dimension + 10
+        if loss > chance or not relaxed(smaller.model) <= relaxed(model):
             break
         fit = smaller
         if relative_error(fit.model, fit.variance) < WANTED_ERROR:
             best = fit
     return best
+
+
+def _hurdle(solver: Solver, fit: Fit) -> float:
+    """Halfway to the log likelihood at which the BIC prefers one more class, if rows align."""
+    price = fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
+    aligned = float(fit.model.weights @ fit.model.row_snr) > ALIGNABLE_SNR
+    return solver.log_likelihood(fit) + price / 2 if aligned else -math.inf
 
 
 def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None = None) -> Outcome:
@@ -122,7 +128,10 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
         return solver.conclude(fit)
 
     def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
-        fit = solver.fit(count, None if previous is None else previous.estimate)
+        if previous is None:
+            fit = solver.fit(count)
+        else:
+            fit = solver.fit(count, previous.estimate, _hurdle(solver, previous))
         # Where noise levels vary so do gains, and a louder copy is not another signal.
         varying = previous is not None and previous.model.scales_rows and fit.model.scales_rows
         if varying and _separations(fit, any_gain=True).min() < SAME_SHAPE:

@@ -10,7 +10,7 @@ from mra_torch.assumptions.together import Assumptions, relaxed
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.optimisers import by_em, by_newton
-from mra_torch.model import Model
+from mra_torch.model import Model, silent
 from mra_torch.starts.choice import Starts
 from mra_torch.uncertainty.likelihood import conclude
 from mra_torch.uncertainty.outcome import Outcome
@@ -21,6 +21,7 @@ OPTIMISERS: dict[str, tuple[Any, int]] = {
     "em": (partial(by_em, hard=False), 10_000),
     "synchronize": (partial(by_em, hard=True), 100),
 }
+FEW_PASSES = 5  # Tuned: rows that can be aligned have then given a real class most of its gain.
 
 
 class Solver:
@@ -31,15 +32,26 @@ class Solver:
         self.assumptions = Assumptions(rows, null, settings)
         self.starts = Starts(rows, null, settings, self.assumptions, hard=method == "synchronize")
 
-    def fit(self, num_classes: int, previous: Model | None = None) -> Fit:
-        """Find a start and refine it; ``previous`` is a fit with another number of classes."""
+    def fit(
+        self, num_classes: int, previous: Model | None = None, hurdle: float = -math.inf
+    ) -> Fit:
+        """Find a start and refine it; ``previous`` is a fit with another number of classes.
+
+        It is given up if a few passes leave its `log_likelihood` below the ``hurdle``.
+        """
         start = self.settings.start
         if start is None or start.num_classes != num_classes:
             if self.method == "em":
                 start = self.starts.random(num_classes)
             else:
                 start = self.starts.find(num_classes, start if previous is None else previous)
-        return self.refine(self.assumptions.screened(start))
+        start = self.assumptions.screened(start)
+        if hurdle > -math.inf and self.method == "likelihood":
+            trial = by_newton(start, self.rows, FEW_PASSES, self.settings.seed, silent)
+            if self.log_likelihood(trial) < hurdle:
+                return trial
+            start = trial.estimate
+        return self.refine(start)
 
     def refine(self, model: Model) -> Fit:
         """Maximise the likelihood, and again after each revision that the assumptions call for.

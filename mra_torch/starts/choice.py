@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from mra_torch.assumptions.noise import apparent_snr
 from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.core.devices import generator, normal
@@ -27,6 +28,7 @@ from mra_torch.starts.uneven import by_two_moments
 # Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
 # seconds and is worth waiting for.
 QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
+ROUGH_ROWS = 4000  # The invariants of so many are start enough for rows that can be aligned.
 # The search begins with this many rows per class: fewer, the longer they are. Tuned.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
@@ -58,7 +60,8 @@ class Starts:
         # Filled gaps only weaken the invariants, where a CTF changes them.
         self.has_moments = not (hard or null.empty_classes or isinstance(operator, CTF))
         self._random = np.random.default_rng(settings.seed % 2**64)
-        self._invariants: dict[int, MeanInvariants] = {}  # by order; each costs a pass
+        self._few = Rows(rows.sample[:ROUGH_ROWS])
+        self._invariants: dict[int, MeanInvariants] = {}  # by the count of rows; each costs a pass
 
     def random(self, num_classes: int) -> Model:
         """Faint noise, as plain EM starts from."""
@@ -97,14 +100,29 @@ class Starts:
         has_moments = self.has_moments
         fitted, explains = None, False
         if has_moments and unknowns <= QUICK_MOMENT_FIT:
-            fitted, explains = self._by_moments(num_classes, _is_alignable)
+            if self.rows.count > 2 * ROUGH_ROWS and apparent_snr(self.null) > ALIGNABLE_SNR:
+                fitted = self._by_moments(num_classes, lambda model: True, self._few)[0]
+            if fitted is None or not _is_alignable(fitted):
+                fitted, explains = self._by_moments(num_classes, _is_alignable, self.rows)
         faint = fitted is not None and not _is_alignable(fitted)
         if fitted is not None and faint and explains:
             return fitted
         starts = [x for x in (fitted, previous) if x is not None]
         searched, generalises = self.by_search(num_classes, starts)
-        if has_moments and unknowns <= SLOW_MOMENT_FIT and not (generalises or faint):
-            fitted = self._by_moments(num_classes, lambda model: False)[0]
+        # With channels it takes far longer: too long if the search has had all rows, or if it
+        # would have to take shared noise for signal.
+        cheap = unknowns * self.band.channels <= SLOW_MOMENT_FIT
+        needed = (
+            self.rows.count > 2 * len(self.rows.sample)
+            and searched.channel_noise.kind == "independent"
+        )
+        if (
+            has_moments
+            and unknowns <= SLOW_MOMENT_FIT
+            and (cheap or needed)
+            and not (generalises or faint)
+        ):
+            fitted = self._by_moments(num_classes, lambda model: False, self.rows)[0]
         if fitted is None or generalises:
             return searched
         return max(fitted, searched, key=self._on_all_rows)  # The search has overfitted its own.
@@ -114,19 +132,19 @@ class Starts:
         return float(self.rows.total(statistics, model).log_likelihood)
 
     def _by_moments(
-        self, num_classes: int, will_do: Callable[[Model], bool]
+        self, num_classes: int, will_do: Callable[[Model], bool], rows: Rows
     ) -> tuple[Model | None, bool]:
         """The moment fit's model, and whether it leaves only sampling error."""
         band, options = self.band, self.settings.options
         if num_classes > identifiable_classes(table(band.d, band.channels, options.order)):
             return None, False
-        order = order_for_starts(band, num_classes, self.rows.count, options.order)
-        if (order := max([order, *self._invariants])) not in self._invariants:
+        order = order_for_starts(band, num_classes, rows.count, options.order)
+        if (known := self._invariants.get(rows.count)) is None or known.table.order < order:
             self.settings.stage("invariants")
-            self._invariants[order] = MeanInvariants.of(self.rows, band, order)
+            known = self._invariants[rows.count] = MeanInvariants.of(rows, band, order)
         options = options.forcing(shifts="fractional") if band.d < self.null.d else options
         settings = replace(self.settings, options=options, start=None)
-        solution = by_moment_fit(self._invariants[order], num_classes, settings, will_do)
+        solution = by_moment_fit(known, num_classes, settings, will_do)
         return resized(solution.model, self.null), solution.explains
 
     def by_search(

@@ -4,12 +4,15 @@ Signs, mirrors, gains, open edges and outliers all change what the classes are, 
 found without them cannot simply be refined. Each gets a search of its own.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
 from mra_torch.assumptions.base import DECISIVE
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.likelihood.em import pilot_margin
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model
 from mra_torch.starts.search import Search
 
@@ -23,19 +26,23 @@ def challenged(
     """
     classes, search = start.num_classes, cache(begin)
 
-    def improved(model: Model) -> tuple[Model, float]:
-        return search().improve(assumptions.loosened(model, pilot, classes), classes)
+    def improved(model: Model, hurdle: float = -math.inf) -> tuple[Model, float]:
+        return search().improve(assumptions.loosened(model, pilot, classes), classes, hurdle)
 
     best, to_beat = start, None
     for assumption in (x for x in assumptions.all if x.has_rivals):
         if assumption.choice not in ("auto", assumption.decision(best)):
             best, to_beat = improved(assumption.imposed(best, assumption.choice))
-    for _ in assumptions.all:  # Each winner may make a case for another.
+    # No rival can do much where aligned rows leave nothing but white noise.
+    textbook = not (best.noise.memory or best.scales_rows) and best.row_snr.min() > ALIGNABLE_SNR
+    explained = textbook and explains(best, pilot)
+    for _ in () if explained else assumptions.all:  # Each winner may make a case for another.
         for rival in assumptions.rivals(best, pilot):
             if to_beat is None:
                 to_beat = search().polish(assumptions.loosened(best, pilot, classes))[1]
-            trial, value = improved(rival)
-            if value > to_beat + pilot_margin(trial, pilot) + DECISIVE:
+            hurdle = to_beat + pilot_margin(best, pilot) + DECISIVE
+            trial, value = improved(rival, hurdle)
+            if value > hurdle:
                 best, to_beat = trial, value
                 break
         else:

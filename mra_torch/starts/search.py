@@ -14,11 +14,14 @@ import torch
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.em import PILOT_ITERATIONS, pilot_em, pilot_margin
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Report, RowNoise
 
 MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
 # A new class starts at least this far from its parent, in deviations of the noise. Tuned.
 SEED_DISTANCE = 2.5
+FEW_CLASSES = 6  # With more, a pilot has too few rows of each to show two close signals in one.
 RARE = 150  # The worst row in this many may belong to a class of under 1%.
 
 
@@ -40,6 +43,12 @@ class Search:
     def polish(self, model: Model, least: int = 1) -> tuple[Model, float]:
         iterations = range(least, PILOT_ITERATIONS)
         return pilot_em(model, self.pilot, iterations, self.hard, self.report, self.retune)
+
+    def settles(self, model: Model) -> bool:
+        """Whether the residuals show that growing and pruning has nothing to find."""
+        testable = self.patience == 1 and len(model) <= FEW_CLASSES and not model.empty_classes
+        aligned = float(model.row_snr.min()) > ALIGNABLE_SNR
+        return testable and aligned and not self.hard and explains(model, self.pilot)
 
     def evidence(self, model: Model, null: Model, rows: Batch) -> float:
         """The nats per row by which ``model`` beats ``null``."""
@@ -90,19 +99,27 @@ class Search:
         grown = self.polish(grown.select(slice(null.num_classes, None)), least=6)[0]
         return self.polish(self.prune(grown, num_classes))
 
-    def improve(self, model: Model, num_classes: int) -> tuple[Model, float]:
-        """Grow and prune ``model`` to ``num_classes`` until that stops helping."""
+    def improve(
+        self, model: Model, num_classes: int, hurdle: float = -math.inf
+    ) -> tuple[Model, float]:
+        """Grow and prune ``model`` to ``num_classes`` until that stops helping.
+
+        It gives up if one round leaves the log likelihood below the ``hurdle``.
+        """
         best, to_beat = model, -math.inf
         if model.num_classes == num_classes:
             best, to_beat = self.polish(model)
+        if to_beat > -math.inf and self.settles(best):
+            return best, to_beat
         failures = 0
         for _ in range(MAX_ROUNDS + num_classes // 2):
+            grew = best.num_classes < num_classes
             extra = _extra_classes(num_classes) + max(num_classes - best.num_classes, 0)
             grown = self.polish(self.grow(best, extra), least=4)[0]
             trial, value = self.polish(self.prune(grown, num_classes))
             failures = 0 if value > to_beat + pilot_margin(trial, self.pilot) else failures + 1
             if value > to_beat:
                 best, to_beat = trial, value
-            if failures >= self.patience + (num_classes > 2):
+            if failures >= self.patience + (num_classes > 2) or (to_beat < hurdle and not grew):
                 break
         return best, to_beat

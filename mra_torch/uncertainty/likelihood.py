@@ -24,6 +24,8 @@ from mra_torch.uncertainty.outcome import (
     relative_error,
 )
 
+FEW_ROWS = 1000  # which settle whether there is a signal, if rows can be aligned
+
 
 def errors_of(covariance: Covariance, model: Model) -> Errors:
     """Each class's block of ``covariance``, as modes."""
@@ -78,15 +80,24 @@ def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> flo
     noise = model.noise.nearest(about_zero.moved(signals).variance.clamp_min(NOISE_FLOOR))
     kept: dict[str, Any] = {part.role: part for part in (*model.frames, model.row_noise)}
     null = Model(signals, model.weights.new_ones(1), Shifts(model.d), noise, **kept)
-    entropy = about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
-    value = -entropy.sum()
-    closed_form = rows.sample.operator.is_identity and not (
-        null.scales_rows or null.masks(rows.sample)
-    )
-    for _ in range(0 if closed_form else 3):
+    if rows.sample.operator.is_identity and not (null.scales_rows or null.masks(rows.sample)):
+        entropy = (
+            about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
+        )
+        return float(about_zero.log_likelihood + entropy.sum())
+    some = Rows(rows.sample[:FEW_ROWS])
+    nats = float(some.total(statistics, model).log_likelihood) - _at_its_level(some, null)
+    if nats > 10 * model.dimension * len(model):  # Those alone leave no doubt.
+        return nats
+    return float(about_zero.log_likelihood) - _at_its_level(rows, null)
+
+
+def _at_its_level(rows: Rows, null: Model) -> float:
+    """The log likelihood of ``null``, once its noise is fitted."""
+    for _ in range(3):
         stats = rows.total(statistics, null)
-        null, value = replace(null, noise=noise.updated(stats)), stats.log_likelihood
-    return float(about_zero.log_likelihood - value)
+        null = replace(null, noise=null.noise.updated(stats))
+    return float(stats.log_likelihood)
 
 
 def more_rows(fit: Fit) -> float:

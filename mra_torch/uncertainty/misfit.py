@@ -14,16 +14,18 @@ from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.core.fourier import half_spectrum, samples_of
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.core.tensors import power
+from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
-from mra_torch.model import Batch, Model
+from mra_torch.model import Batch, Channels, Model
 
 # A pattern of relative size s is taken as an error of this many s. The true error can reach s, which
 # is then two thirds of the three deviations that the verdict promises.
 ERROR_PER_SIZE = 0.5
 POOR = 0.2  # the size from which the signals are a poor summary of their rows
 # The rows looked at, which hold at most this many values: all of a few, and a share of many.
-FEWEST_ROWS, SHARE_OF_ROWS, MOST_VALUES = 2000, 1 / 4, 1 << 21
-COEFFICIENTS = 64  # the strongest, among which patterns are sought
+FEWEST_ROWS, SHARE_OF_ROWS, MOST_VALUES = 2000, 1 / 64, 1 << 19
+SAMPLE_VALUES = 1 << 15  # of those, for the variances by sample and by level
+TRIPLE_FREQUENCIES = 32  # the lowest, which make 256 triples
 LEVELS = 16  # bins of the fitted value, in each of which the noise is measured
 QUIET = 0.8  # Noise with less than this share of its variance has been squeezed.
 
@@ -45,13 +47,16 @@ class Misfit:
 def misfit_of(model: Model, sample: Batch, count: int, seed: int) -> Misfit:
     """``sample`` is from ``count`` rows."""
     wanted = min(max(FEWEST_ROWS, SHARE_OF_ROWS * count), max(MOST_VALUES / model.dimension, 64))
-    residuals = Residuals.of(model, sample[: int(wanted)], seed)
-    patterns, cut = _patterns(residuals), _saturation(residuals)[:, None]
+    rows = sample[: int(wanted)]
+    residuals = Residuals.of(model, rows, seed)
+    varying = torch.cat([patterns(residuals), _unaligned(residuals)[:, None]], 1)
+    residuals = residuals.first(max(SAMPLE_VALUES // int(model.dimension), 100 * len(model)))
+    cut = _saturation(residuals, _at_rails(model, rows[: len(residuals.weights)]))[:, None]
     size = _energy(model, model.signals[:, None]) + 1e-300
-    pattern, saturation = ((_energy(model, x) / size) ** 0.5 for x in (patterns, cut))
+    pattern, saturation = ((_energy(model, x) / size) ** 0.5 for x in (varying, cut))
     squares = residuals.by_position(residuals.whitened.square() * residuals.weights).sum(1)
     by_sample = squares / residuals.by_position(residuals.weights > 0).sum(1)
-    modes = torch.cat([patterns, cut], 1) * ERROR_PER_SIZE
+    modes = torch.cat([varying, cut], 1) * ERROR_PER_SIZE
     return Misfit(pattern, saturation, by_sample[:, : model.row_length], modes)
 
 
@@ -61,48 +66,52 @@ def _energy(model: Model, modes: Tensor) -> float:
     return float(shown[..., 1:].sum())
 
 
-def _patterns(residuals: Residuals) -> Tensor:
-    """``(K, M, C, F)``: the principal components of the aligned residuals that stand out from noise.
+def _unaligned(residuals: Residuals) -> Tensor:
+    """``(K, C, F)``: the size of a signal that is still in the residuals, at shifts of its own.
 
-    Each is one deviation long. Noise alone has eigenvalues up to the Marchenko–Pastur edge.
+    It passes for coloured noise, but for its bispectrum: a share s of the power gives ``|B|² = s³``.
     """
     model, noise = residuals.model, residuals.model.noise
-    strength = model.weights @ (power(model.signals) * noise.precision).flatten(1)
-    strength[:: noise.dof.shape[1]] = 0
-    chosen = strength.topk(min(COEFFICIENTS, int(strength.count_nonzero()))).indices
-    root = degrees_of_freedom(model.d, model.device).sqrt().expand_as(noise.dof).flatten()[chosen]
-    values = residuals.whitened * residuals.weights.sqrt()
-    level = max(1.0, float(values.square().sum() / (residuals.weights > 0).sum()))
-    aligned = residuals.aligned(half_spectrum(values)).flatten(1)[:, chosen] * root.to(values)
-    aligned, width = torch.view_as_real(aligned).flatten(1) / level**0.5, 2 * len(chosen)
-    members = [aligned[residuals.labels == k] for k in range(len(model))]
-    counts = strength.new_tensor([max(len(x), 1) for x in members])[:, None]
-    covariances = torch.stack([x.T @ x for x in members]).double() / counts[..., None]
-    ratio = width / counts
-    # The largest eigenvalue scatters about that edge by Tracy and Widom's law.
-    scatter = (1 + ratio.sqrt()) ** (4 / 3) * (ratio + 1e-9) ** (-1 / 6) * counts ** (-2 / 3)
-    edge = (1 + ratio.sqrt()) ** 2 + SIGNIFICANT * scatter
-    modes = model.signals.new_zeros((len(model), 0, *noise.dof.shape))
-    if not torch.linalg.cholesky_ex(torch.diag_embed(edge.expand(-1, width)) - covariances)[
-        1
-    ].any():
-        return modes
-    eigenvalues, vectors = torch.linalg.eigh(covariances)
-    # A true variance of 1 + s shows as (1 + s) (1 + ratio / s).
-    middle = (eigenvalues - 1 - ratio) / 2
-    excess = (middle + (middle.square() - ratio).clamp_min(0).sqrt()) * (eigenvalues > edge)
-    kept = int((eigenvalues > edge).sum(1).max())
-    parts = (vectors * (excess.clamp_min(0) * level).sqrt()[:, None]).mT[:, width - kept :]
-    found = torch.view_as_complex(parts.unflatten(2, (-1, 2)).contiguous()) / root
-    # Strong coefficients stand for the others, which were not looked at.
-    others = (strength.sum() / strength[chosen].sum()).sqrt()
-    modes = modes.new_zeros((len(model), kept, len(strength))).index_copy_(
-        2, chosen, found * others
-    )
-    return modes.unflatten(2, noise.dof.shape) * noise.variance.sqrt()
+    top = min((model.d - 1) // 2, TRIPLE_FREQUENCIES)
+    if not noise.memory or top < 4:
+        return 0 * model.signals
+    spectra = half_spectrum(residuals.whitened * residuals.weights.sqrt())[..., : top + 1]
+    first, second = (x + 1 for x in torch.triu_indices(top, top, device=model.device))
+    first, second = first[first + second <= top], second[first + second <= top]
+    halves = []  # whose noise is independent, so that it drops out of their product
+    for half in spectra.tensor_split(2):
+        parts = half.split(max(1, (1 << 18) // (len(first) * model.channels)))
+        sums = [
+            (x[..., first] * x[..., second] * x[..., first + second].conj()).sum(0) for x in parts
+        ]
+        means = torch.stack(sums).sum(0) / max(len(half), 1)
+        halves.append(means - means.mean(1, True))  # Skewed noise adds the same to every triple.
+    # Bands from the lowest frequency up, so that a smooth signal is not lost among empty triples.
+    bands = (first + second)[:, None] <= torch.arange(top + 1, device=model.device)
+    counts = bands.sum(0).clamp_min(1)
+    cubes = (halves[0] * halves[1].conj()).real.double() @ bands.double() / counts
+    chance = 2 * (SIGNIFICANT + 4 / counts.sqrt()) / (len(spectra) * counts.sqrt())
+    shares = (cubes * (cubes > chance)).clamp(0, 1) ** (1 / 3)
+    found = torch.zeros_like(noise.variance)
+    found[:, 1 : top + 1] = shares.flip(1).cummax(1).values.flip(1)[:, 1:]
+    return (found * noise.variance).sqrt().expand_as(model.signals).to(model.signals)
 
 
-def _saturation(residuals: Residuals) -> Tensor:
+def _at_rails(model: Model, rows: Batch) -> Tensor:
+    """``(n, C, d)``: the samples at a channel's greatest or least value, where they pile up there."""
+    samples = samples_of(rows.coefficients, model.row_length)
+    low, high = samples.amin((0, 2), True), samples.amax((0, 2), True)
+    found = torch.zeros_like(samples, dtype=torch.bool)
+    for distance in (samples - low, high - samples):
+        at, near = (distance < share * (high - low) for share in (1e-5, 0.05))
+        counts = at.sum((0, 2), True)
+        others = near.sum((0, 2), True) - counts  # Counts of a few levels have none.
+        found |= at & (counts > others / 2 + 10) & (others > 0)
+    found = found if type(model.channel_noise) is Channels else found.float().mean(1, True)
+    return torch.nn.functional.pad(found.float(), (0, model.d - model.row_length))
+
+
+def _saturation(residuals: Residuals, at_rails: Tensor) -> Tensor:
     """``(K, C, F)``: about what is missing from extremes at which the noise is squeezed.
 
     Clipping flattens noise and signal alike. Counts are quiet where they are low too, but their
@@ -120,9 +129,9 @@ def _saturation(residuals: Residuals) -> Tensor:
         return scaled.clamp_(0, LEVELS - 1).long() + first
 
     index, regular = bins(fitted).flatten(), residuals.regular.to(samples)
-    counts, squares = (
+    counts, squares, clipped = (
         torch.bincount(index, x.flatten(), LEVELS * model.channels).view(-1, LEVELS).double()
-        for x in (regular, samples.square())
+        for x in (regular, samples.square(), regular * at_rails)
     )
     counts = counts + 1e-9
     variance, level = squares / counts, torch.arange(LEVELS, device=model.device).to(counts)
@@ -137,5 +146,5 @@ def _saturation(residuals: Residuals) -> Tensor:
     # Only a run of such bins that reaches an end of the range counts.
     runs = squeezed | (counts <= 50)
     squeezed &= runs.cumprod(1).bool() | runs.flip(1).cumprod(1).flip(1).bool()
-    lost = ((1 - ratio.sqrt()) * squeezed).flatten()[bins(signals)]
+    lost = ((1 - ratio.sqrt()) * squeezed).maximum(clipped / counts).flatten()[bins(signals)]
     return half_spectrum(lost * (signals - signals.median(2, True).values))
