@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from benchmarks import accuracy, files, layers, speed
+from benchmarks import accuracy, files, layers, real, recordings, speed, verdicts
 from benchmarks.tools import markdown
 from mra_torch.core.devices import resolve_device
 
@@ -23,6 +23,11 @@ ACCURACY = {
     "bound": accuracy.bound,
     "decompositions": accuracy.decompositions,
     "flaws": accuracy.flaws,
+    "recordings": recordings.recordings,
+    "uneven": recordings.uneven,
+    "heartbeats": real.heartbeats,
+    "outlines": real.outlines,
+    "verdicts": verdicts.verdicts,
     "classes": accuracy.classes,
     "floor": accuracy.floor,
     "coverage": accuracy.coverage,

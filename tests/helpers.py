@@ -1,6 +1,8 @@
 """Independent references that several test files compare against."""
 
+import numpy as np
 import torch
+from scipy.interpolate import CubicSpline
 
 import mra_torch as mra
 from mra_torch.images.geometry import radii, rotate, translate
@@ -43,6 +45,25 @@ def true_error(result, truth, **flaws):
     return float(paired.distances.norm() / (paired.aligned - truth.mean((0, -1), True)).norm())
 
 
+def known_error(signals, n, sigma, seed, **flaws):
+    """The error of averaging the samples present, with shifts, labels, signs and mirrors known.
+
+    Outliers are left out of the noise. It is relative to the signals less their common mean.
+    """
+    flaws = {name: x for name, x in flaws.items() if name not in ("spikes", "noise_tails")}
+    sample, d = mra.simulate(signals, n, sigma, seed=seed, **flaws), signals.shape[-1]
+    clean = mra.simulate(signals, n, 0, seed=seed, **flaws)
+    # Gains and noise as they are in the rows, taken back to the nearest sample.
+    rows, bare = (x.observations.reshape(n, -1, d) for x in (sample, clean))
+    noise = rows * sample.gains.sign()[:, None, None] - bare / sample.gains[:, None, None]
+    points = torch.arange(d, device=rows.device) + sample.shifts.round().long()[:, None, None]
+    noise = noise.gather(2, (points % d).expand_as(noise))
+    noise = noise.where((points >= 0) & (points < d) | ("jitter" not in flaws), torch.nan)
+    noise = noise.flip(2).where(sample.mirrored[:, None, None], noise)
+    errors = torch.stack([noise[sample.labels == k].nanmean(0) for k in range(len(signals))])
+    return float(errors.norm() / (signals - signals.mean((0, -1), True)).norm())
+
+
 def known_shift_average(sample, classes):
     """The weighted average of each class, with its labels, shifts and noise levels known."""
     shifts = sample.shifts.reshape(-1, *[1] * (sample.observations.ndim - 2))
@@ -67,6 +88,36 @@ def known_angle_error(sample, views):
     averages = sums / torch.bincount(sample.labels + 1)[1:, None, None]
     disc = radii(views.shape[-1], views.device) < views.shape[-1] / 2
     return float(((averages - views) * disc).norm() / (views * disc).norm())
+
+
+class Heartbeats:
+    """The normal beats of ``ecg.npz``, in mV, and their average at the annotated peaks."""
+
+    REACH = 200
+
+    def __init__(self, folder):
+        saved = np.load(folder / "ecg.npz")
+        self.lead, peaks = saved["record"][:, 0] / 200, saved["beats"][saved["kinds"] == "N"]
+        self.peaks = peaks[(peaks > 2 * self.REACH) & (peaks < len(self.lead) - 2 * self.REACH)]
+        points = np.arange(-self.REACH, self.REACH + 1)
+        self.average = CubicSpline(points, self.lead[self.peaks[:, None] + points].mean(0))
+
+    def windows(self, d, noise, seed):
+        """With a jitter of ±25 samples; and the average of the same noisy beats without it."""
+        random = np.random.default_rng(seed)
+        lead = self.lead + noise * random.normal(size=len(self.lead))
+        points = self.peaks[:, None] + np.arange(d) - d // 2
+        rows = lead[points + random.integers(-25, 26, (len(points), 1))]
+        return torch.from_numpy(rows).float(), torch.from_numpy(lead[points].mean(0))
+
+    def error(self, signal):
+        """After centring, at the best real shift."""
+        d = len(signal)
+        truths = self.average(np.arange(-5, 5, 0.02)[:, None] + np.arange(d) - d // 2)
+        truths, signal = (x - x.mean(-1, keepdims=True) for x in (truths, signal.numpy()))
+        return float(
+            (np.linalg.norm(truths - signal, axis=1) / np.linalg.norm(truths, axis=1)).min()
+        )
 
 
 def dense_moment(rows, order):

@@ -1,5 +1,6 @@
 # @package _global_
-# Error against SNR for every method, with the known-shift error and the Cramér–Rao bound.
+# Error against SNR for every method, with the known-shift error and the Cramér–Rao bound,
+# and for the default on rows whose shifts are not uniform.
 study:
   name: sample_complexity
   d: 9

@@ -11,6 +11,7 @@ from torch import Tensor
 from mra_torch.assumptions import reflections
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.reflections import SIGN
+from mra_torch.assumptions.shapes import doubt
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model import NOISE_FLOOR, Batch, Gain, Model, RowNoise, Statistics, Terms
@@ -91,7 +92,11 @@ class EqualGain(Assumption):
         found = reflections.rivals(model, SIGN, pilot, self.null)
         # Classes that differ in strength alone are what a search without gains would make.
         varied = self._varied(model, pilot[:TEST_ROWS]) if model.gain.kind == "equal" else None
-        return [*found, varied[0]] if varied and varied[1] > SPLITTING_NATS else found
+        return (
+            [*found, varied[0]]
+            if varied and varied[1] > SPLITTING_NATS + doubt(model, self.null, 1)
+            else found
+        )
 
     def tested(self, fit: Fit) -> Revision | None:
         if self.choice == "auto" and (signed := reflections.tested(fit, SIGN, self.rows.sample)):

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from mra_torch.assumptions import autoregression
 from mra_torch.assumptions.autoregression import AutoregressiveNoise
-from mra_torch.assumptions.base import TEST_VALUES, Assumption, Revision
+from mra_torch.assumptions.base import TEST_ROWS, TEST_VALUES, Assumption, Revision
+from mra_torch.assumptions.shapes import takes_shapes
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood import parameters
+from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.patterns import explains
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import NOISE_FLOOR, Batch, Model, Noise, RowNoise, Shifts, Statistics
 
@@ -86,6 +89,18 @@ def apparent_snr(null: Model) -> float:
     return float((excess * null.noise.dof[:, 1:]).sum())
 
 
+def varies_in_shape(model: Model, null: Model, rows: Batch) -> bool:
+    """Whether a ``model`` that `takes_shapes` leaves a pattern that coloured noise would not explain."""
+    if not takes_shapes(model, null):
+        return False
+    rows, plain = rows[:TEST_ROWS], replace(model, row_noise=RowNoise())
+    if model.masks(rows):
+        noise: Noise = autoregression.estimated(Residuals.of(plain, rows, seed=0), seed=0)
+    else:
+        noise = ColouredNoise.like(model.noise).updated(statistics([rows], plain))
+    return not explains(replace(model, noise=noise), rows)
+
+
 def price(variances: int) -> float:
     """The nats that so many more variances must gain. By chance they gain half a nat each."""
     return 1.2 * variances + 10
@@ -147,6 +162,8 @@ class WhiteNoise(Assumption):
 
     def tested(self, fit: Fit) -> Revision | None:
         noise = fit.estimate.noise
+        if self.choice == "auto" and varies_in_shape(fit.estimate, self.null, self.rows.sample):
+            return None
         if fit.model.masks(self.rows.sample):
             return Revision.by_value(fit, self._under_a_mask(fit.estimate, self.rows.sample))
         if self.choice != "auto":
@@ -159,14 +176,20 @@ class WhiteNoise(Assumption):
             value, nats = "coloured", score_test(fit, slice(1), slice(None)) - price(added)
         return Revision(self.imposed(fit.estimate, value), nats) if nats > 0 else None
 
+    def _stays_white(self, model: Model) -> bool:
+        return self.choice == "auto" and takes_shapes(model, self.null)
+
     def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:
         enough = len(pilot) > FEWEST_ROWS_FOR_COLOUR * num_classes and self.is_open
+        if self._stays_white(model):
+            return model
         if enough and model.masks(pilot):  # Its spectrum is left to `retuned`.
             return self.reconciled(model)
         return self.imposed(model, "coloured" if enough else "white")
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
-        revised = self._under_a_mask(model, pilot) if model.masks(pilot) else None
+        learns = model.masks(pilot) and not self._stays_white(model)
+        revised = self._under_a_mask(model, pilot) if learns else None
         return model if revised is None else revised[0]
 
     def tightened(self, model: Model, pilot: Batch) -> Model:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import TEST_VALUES, Assumption, Revision
+from mra_torch.assumptions.shapes import is_noiseless
 from mra_torch.core.fourier import half_spectrum, samples_of
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.fit import Fit
@@ -106,7 +107,11 @@ def _evened(residuals: Residuals) -> Residuals:
 
 
 def _is_heavy(residuals: Residuals) -> bool:
-    return _kurtosis(residuals) > LEAST_GAIN and _kurtosis(_evened(residuals)) > LEAST_GAIN
+    """Whitening sharpens any kink in a smooth row, so the plain residuals must be heavy too."""
+    if _kurtosis(residuals) < LEAST_GAIN:
+        return False
+    plain = replace(residuals, whitened=residuals.centred()[0])
+    return all(_kurtosis(_evened(x)) > LEAST_GAIN for x in (plain, residuals))
 
 
 def _log_density(part: Outliers, squares: Tensor, variance: float) -> float:
@@ -125,8 +130,8 @@ class NoOutliers(Assumption):
 
     @property
     def is_open(self) -> bool:
-        """Their share is tested even if the user has said that there are some."""
-        return self.choice != "none"
+        """Their share is tested even if the user has said that there are some. Smooth rows have none."""
+        return self.choice == "samples" or (self.choice == "auto" and not is_noiseless(self.null))
 
     def _residuals(self, model: Model, rows: Batch) -> Residuals:
         count = max(TEST_VALUES // int(model.dimension), 4 * len(model))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mra_torch.assumptions.base import DECISIVE, Revision
 from mra_torch.assumptions.noise import apparent_snr
+from mra_torch.assumptions.shapes import doubt, takes_shapes
 from mra_torch.assumptions.shift_distribution import LearnedDistribution
 from mra_torch.core.shifts import phases
 from mra_torch.likelihood.e_step import Likelihood, statistics
@@ -21,6 +22,7 @@ MIRROR, SIGN = 1, 2  # the axes of the probabilities
 SHARE_ROWS = 400  # enough to show a share of 2%
 # With as many reflected as this, the rows may be symmetric in a way that the classes have absorbed.
 LARGE_SHARE = 0.2
+CLOSE_FIT = 30.0  # the signals' power over the residuals'. Tuned on outlines.
 
 
 def _backwards(values: Tensor) -> Tensor:
@@ -163,7 +165,12 @@ def rivals(model: Model, axis: int, pilot: Batch, null: Model) -> list[Model]:
     if reflects(model, axis) or max(float(model.row_snr.max()), apparent_snr(null)) < ALIGNABLE_SNR:
         return []
     share, nats = evidence(model, axis, pilot[:SHARE_ROWS])
-    return [with_reflection(model, axis, True)] * (share > LARGE_SHARE or nats > DECISIVE)
+    # Classes that leave next to nothing of smooth rows have absorbed no reflection.
+    close = takes_shapes(model, null) and float(model.row_snr.min()) > CLOSE_FIT * model.dimension
+    wanted = (share > LARGE_SHARE and not close) or nats > DECISIVE + doubt(
+        model, null, len(pilot[:SHARE_ROWS])
+    )
+    return [with_reflection(model, axis, True)] * wanted
 
 
 def tested(fit: Fit, axis: int, sample: Batch) -> Revision | None:

@@ -91,6 +91,10 @@ class EqualRowNoise(Assumption):
         """ν is tested even if the user has said that the levels vary."""
         return self.choice != "equal"
 
+    def screened(self, model: Model) -> Model:
+        """A start's ν may be that of rows cut to a narrow band."""
+        return _estimated(model, self.rows.sample) if _dispersion(model) else model
+
     def tested(self, fit: Fit) -> Revision | None:
         model = _estimated(fit.estimate, self.rows.sample, self.choice == "varying")
         old, new = _dispersion(fit.model), _dispersion(model)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
 from mra_torch.core.fourier import half_spectrum, is_fast, samples_of
 from mra_torch.core.tensors import power
@@ -215,4 +216,8 @@ class WholeShifts(Assumption):
         model = self._distribution.screened(fractional(model, TEST_POINTS))
         whole = snapped(model, statistics([pilot[:TEST_ROWS]], model).responsibilities)
         (whole, to_beat), (model, value) = (pilot_em(x, pilot, range(1, 4)) for x in (whole, model))
-        return model if value > to_beat + FRACTIONAL_NATS else whole
+        return (
+            model
+            if value > to_beat + FRACTIONAL_NATS + doubt(model, self.null, len(pilot))
+            else whole
+        )

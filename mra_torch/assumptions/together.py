@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 
+from mra_torch.assumptions import shapes
 from mra_torch.assumptions.base import Revision
 from mra_torch.assumptions.noise import with_given_noise
 from mra_torch.assumptions.options import Settings
@@ -26,7 +27,7 @@ class Assumptions:
     """Each method calls its namesake in every `Assumption`, in the order of the list."""
 
     def __init__(self, rows: Rows, null: Model, settings: Settings) -> None:
-        self.variance = settings.variance
+        self.variance, self.null = settings.variance, null
         self.all = [kind(vars(settings.options), rows, null, settings.seed) for kind in ASSUMPTIONS]
 
     def imposed(self, model: Model) -> Model:
@@ -43,7 +44,12 @@ class Assumptions:
 
     def tested(self, fit: Fit) -> list[Revision]:
         revisions = (assumption.tested(fit) for assumption in self.all if assumption.is_open)
-        return [revision for revision in revisions if revision is not None]
+        return [x for x in revisions if x and x.nats >= self.doubt(fit.model, x.model, fit.count)]
+
+    def doubt(self, old: Model, new: Model, count: int) -> float:
+        """The nats on ``count`` rows that are no reason to go from ``old`` to ``new``."""
+        adopted = relaxed(new) - relaxed(old)
+        return shapes.doubt(old, self.null, count) * bool(adopted and "edges" not in adopted)
 
     def rivals(self, model: Model, pilot: Batch) -> Iterator[Model]:
         return (rival for x in self.all if x.is_open for rival in x.rivals(model, pilot))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.em import CLASS_PSEUDOCOUNT
-from mra_torch.likelihood.information import Covariance, Information, budget_for, fisher
+from mra_torch.likelihood.information import Covariance, Information, budget_for, fisher, width_for
 from mra_torch.model import Batch, Model, Statistics
 
 
@@ -26,7 +26,9 @@ class Fit:
 
     @classmethod
     def around(cls, model: Model, stats: Statistics, sample: Batch, seed: int) -> Self:
-        return cls(model, stats, fisher(model, budget_for(model, float(stats.count)), seed, sample))
+        count = float(stats.count)
+        information = fisher(model, budget_for(model, count), width_for(model, count), seed, sample)
+        return cls(model, stats, information)
 
     @cached_property
     def estimate(self) -> Model:

@@ -24,9 +24,10 @@ from mra_torch.model import LEAST_COVERAGE, Batch, Model, Operator
 
 # A row's true shift beats d wrong ones once ‖θ‖²/σ² is past 2 log d: about this, for usual d.
 ALIGNABLE_SNR = 12.0
+CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM is nearly Newton.
 # The width of the dense block, which takes a tenth of a second to invert at the larger. Where
 # rows can be aligned, errors are nearly independent and it matters less.
-DENSE_ALIGNED, DENSE_UNALIGNED = 400, 1600
+DENSE_FEWEST, DENSE_ALIGNED, DENSE_UNALIGNED = 64, 400, 1600
 # With m rows for P parameters, a Newton step leaves about P/m of the gain it set out to make.
 FEWEST_ROWS_PER_PARAMETER, MOST_ROWS_PER_PARAMETER = 16, 200
 FEWEST_ROWS_PER_CLASS = 400  # which gives each variance to about 7%
@@ -150,12 +151,9 @@ class Information:
 
 
 def fisher(
-    model: Model, budget: float, seed: int, like: Batch | None = None, width: int | None = None
+    model: Model, budget: float, width: int, seed: int, like: Batch | None = None
 ) -> Information:
-    """Estimate the information from about ``budget`` rows, or more if the model's size needs it."""
-    if width is None:
-        aligned = float(model.row_snr[: model.num_classes].min()) > ALIGNABLE_SNR
-        width = DENSE_ALIGNED if aligned else DENSE_UNALIGNED
+    """Estimate the information from about ``budget`` rows, or more if the dense ``width`` needs it."""
     block, likelihood = _strongest(model, width), Likelihood(model)
     fewest = max(FEWEST_ROWS_PER_PARAMETER * len(block), FEWEST_ROWS_PER_CLASS * len(model))
     count, diagonal = max(int(budget), fewest), 0 * parameters.complete_information(model)
@@ -187,6 +185,14 @@ def _for_hidden_samples(model: Model, block: Tensor) -> Tensor | float:
     same = (classes[:, None] == classes) & (channels[:, None] == channels)
     gram = (waves * lacking[classes]) @ waves.T * same
     return torch.nn.functional.pad(gram, (0, len(block) - count) * 2)
+
+
+def width_for(model: Model, count: float) -> int:
+    """Of the dense block, for a data set of ``count`` rows."""
+    snr = float(model.row_snr[: model.num_classes].min())
+    if snr > CERTAIN_SNR and model.row_length == model.d:  # It must not cost many of their passes.
+        return min(max(int(count / 8), DENSE_FEWEST), DENSE_ALIGNED)
+    return DENSE_ALIGNED if snr > ALIGNABLE_SNR else DENSE_UNALIGNED
 
 
 def budget_for(model: Model, count: float) -> float:

@@ -8,13 +8,13 @@ from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood import newton, parameters
 from mra_torch.likelihood.e_step import statistics
-from mra_torch.likelihood.em import em_steps, improvement
+from mra_torch.likelihood.em import PILOT_ITERATIONS, em_steps, improvement
 from mra_torch.likelihood.fit import Fit
-from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.information import CERTAIN_SNR
 from mra_torch.model import Model, Report
 
-CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM is nearly Newton.
 FAST_RATE = 0.2  # EM beats Newton while each step gains under this share of the last one. Tuned.
+FEW_ROWS = 200  # per class. Tuned.
 FAR = 0.5  # nats per row: no quadratic describes a step that gains more
 PLATEAU_PASSES = 8  # If so many gain under a nat in all, nothing more is to be learnt. Tuned.
 MOST_PRIORS = 6  # Two priors that are as good as each other can take turns for ever.
@@ -80,7 +80,9 @@ def _by_fast_em(
     gains = [math.inf]
     for model, stats, new in islice(em_steps(start, rows, report), passes):
         gains.append(improvement(model, new, stats))
-        fast = tolerance(model) < gains[-1] < FAST_RATE * gains[-2]
+        # Of a few rows each moves a class as it changes sides, which no quadratic foresees.
+        few = float(stats.count) < FEW_ROWS * len(model) and len(gains) < PILOT_ITERATIONS
+        fast = tolerance(model) < gains[-1] < (math.inf if few else FAST_RATE * gains[-2])
         certain = float(model.row_snr[: model.num_classes].min()) > CERTAIN_SNR
         if not (certain and (fast or gains[-1] > FAR * float(stats.count))):
             break

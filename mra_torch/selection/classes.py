@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.fft import irfft
 
+from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.together import relaxed
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
 from mra_torch.model import Model
 from mra_torch.selection.solver import Solver
+from mra_torch.starts.choice import pilot_size
 from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
 
 T = TypeVar("T")
@@ -82,6 +85,8 @@ def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
     """Search again if a class seems idle, since it may be so only because a rare one was missed."""
     if _suspect(fit) is None or float(fit.model.row_snr.median()) < ALIGNABLE_SNR:
         return fit
+    if fit.count <= pilot_size(fit.model, len(fit.model)):  # The search has seen every row.
+        return fit
     start = solver.starts.by_search(fit.model.num_classes, [fit.estimate], THOROUGH)[0]
     start = solver.starts.challenged(start)
     return max(fit, solver.refine(solver.assumptions.screened(start)), key=solver.log_likelihood)
@@ -89,6 +94,8 @@ def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
 
 def without_spares(solver: Solver, fit: Fit) -> Fit:
     """Drop classes that only fit the noise, provided that the rest are then well determined."""
+    if _suspect(fit) is None or not explains(fit.model, solver.rows.sample[:TEST_ROWS]):
+        return fit  # Where classes leave a pattern, more of them would do better, not fewer.
     best = fit
     while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
         model, (spare, heir) = fit.estimate, pair

@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from mra_torch.assumptions.noise import apparent_snr
+from mra_torch.assumptions.base import TEST_ROWS
+from mra_torch.assumptions.noise import apparent_snr, varies_in_shape
 from mra_torch.assumptions.options import Settings
+from mra_torch.assumptions.shapes import is_noiseless
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.core.devices import generator, normal
 from mra_torch.data.rows import Rows
@@ -16,6 +18,7 @@ from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Batch, Model, Noise, Report, silent
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes
@@ -33,6 +36,9 @@ ROUGH_ROWS = 4000  # The invariants of so many are start enough for rows that ca
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
+SURE_SHAPES = (
+    4.0  # Classes fitted to smooth noise do not hold this many times the power left. Tuned.
+)
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
 # a pass, but over no more than this share of the rows.
@@ -43,7 +49,7 @@ def _is_alignable(model: Model) -> bool:
     return float(model.weights @ model.row_snr) > ALIGNABLE_SNR
 
 
-def _pilot_size(null: Model, num_classes: int) -> int:
+def pilot_size(null: Model, num_classes: int) -> int:
     per_class = max(PILOT_VALUES // int(null.dimension), FEWEST_PILOT_ROWS)
     return min(per_class, MOST_PILOT_ROWS) * max(num_classes, 2)
 
@@ -84,7 +90,7 @@ class Starts:
 
     def challenged(self, model: Model) -> Model:
         """``model``, or a search from one of its rivals if that fits decisively better."""
-        pilot = self.rows.sample[: _pilot_size(self.null, model.num_classes)]
+        pilot = self.rows.sample[: pilot_size(self.null, model.num_classes)]
 
         def begin() -> Search:
             return self._search(pilot, self.settings.stage("search"))
@@ -96,6 +102,17 @@ class Starts:
         return Search(pilot, self._random, report, retune, self.hard, effort)
 
     def _unrivalled(self, num_classes: int, previous: Model | None) -> Model:
+        """Noiseless rows are first tried as shapes, though they may as well hold smooth noise."""
+        if self.settings.options.noise == "coloured" or not is_noiseless(self.null):
+            return self._in_noise(num_classes, previous)
+        shapes, sample = self.by_search(num_classes, [], white=True)[0], self.rows.sample
+        varies = varies_in_shape(shapes, self.null, sample)
+        if varies and float(shapes.weights @ shapes.row_snr) > SURE_SHAPES * shapes.dimension:
+            return shapes
+        model = self._in_noise(num_classes, previous)
+        return shapes if varies and not explains(model, sample[:TEST_ROWS]) else model
+
+    def _in_noise(self, num_classes: int, previous: Model | None) -> Model:
         unknowns = num_classes * self.band.d * self.band.channels
         has_moments = self.has_moments
         fitted, explains = None, False
@@ -148,27 +165,28 @@ class Starts:
         return resized(solution.model, self.null), solution.explains
 
     def by_search(
-        self, num_classes: int, starts: list[Model], effort: int = 1
+        self, num_classes: int, starts: list[Model], effort: int = 1, white: bool = False
     ) -> tuple[Model, bool]:
         """The best model on a pilot, which grows until that model generalises, and whether it did.
 
-        ``effort`` multiplies the first pilot and the patience.
+        ``effort`` multiplies the first pilot and the patience. With ``white``, it begins in white noise.
         """
         band, report = self.band, self.settings.stage("search")
+        band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
         sample, starts = (
             self.rows.sample,
             [resized(self.assumptions.unrivalled(x), band) for x in starts],
         )
         if band.d < self.null.d:
             sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
-        size = _pilot_size(band, num_classes) * effort
+        size = pilot_size(band, num_classes) * effort
         afresh = all(start.scales_rows for start in starts)
         tell = report if report is silent else lambda x, value: report(resized(x, self.null), value)
         while True:
             size = size if len(sample) >= size + size // 2 else len(sample)
             pilot, others = sample[:size], sample[size : 2 * size]
             search = self._search(pilot, tell, effort)
-            model, null = self._best(search, num_classes, starts, afresh)
+            model, null = self._best(search, band, num_classes, starts, afresh)
             evidence = search.evidence(model, null, pilot)
             if not len(others):  # Noise yields under three nats per parameter.
                 generalises = evidence * size > 3 * model.dimension * num_classes
@@ -187,15 +205,11 @@ class Starts:
         return model, generalises
 
     def _best(
-        self, search: Search, num_classes: int, starts: list[Model], afresh: bool
+        self, search: Search, band: Model, num_classes: int, starts: list[Model], afresh: bool
     ) -> tuple[Model, Model]:
         """The best of ``starts`` once improved, and the null model that it should be compared with."""
         loosened = partial(self.assumptions.loosened, pilot=search.pilot, num_classes=num_classes)
-        null = (
-            search.retune(loosened(self.band))
-            if self.band.masks(search.pilot)
-            else loosened(self.band)
-        )
+        null = search.retune(loosened(band)) if band.masks(search.pilot) else loosened(band)
         if afresh:
             # Smooth signals show best against white noise, others once colour is taken out.
             spectrum = null.noise.variance[:, 1:][null.noise.dof[:, 1:] > 0]

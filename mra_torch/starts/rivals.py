@@ -40,7 +40,12 @@ def challenged(
         for rival in assumptions.rivals(best, pilot):
             if to_beat is None:
                 to_beat = search().polish(assumptions.loosened(best, pilot, classes))[1]
-            hurdle = to_beat + pilot_margin(best, pilot) + DECISIVE
+            hurdle = (
+                to_beat
+                + pilot_margin(best, pilot)
+                + DECISIVE
+                + assumptions.doubt(best, rival, len(pilot))
+            )
             trial, value = improved(rival, hurdle)
             if value > hurdle:
                 best, to_beat = trial, value

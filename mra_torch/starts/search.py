@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.e_step import Likelihood, statistics
@@ -22,6 +23,7 @@ MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
 # A new class starts at least this far from its parent, in deviations of the noise. Tuned.
 SEED_DISTANCE = 2.5
 FEW_CLASSES = 6  # With more, a pilot has too few rows of each to show two close signals in one.
+FEWEST_ROWS = 3.5  # with the half that a class's weight is given
 RARE = 150  # The worst row in this many may belong to a class of under 1%.
 
 
@@ -79,6 +81,11 @@ class Search:
         signals[count : count + extra] += share[:, None, None] * step
         return replace(grown, signals=signals, weights=(grown.weights + 1 / len(grown)) / 2)
 
+    def _starved(self, model: Model) -> Tensor:
+        """``(K,)``: classes that hold a stray row or two, and fit those all too well."""
+        least = min(FEWEST_ROWS, len(self.pilot) / len(model) / 8)
+        return model.weights[: model.num_classes] * len(self.pilot) < least
+
     def prune(self, model: Model, num_classes: int) -> Model:
         """Drop the classes whose rows the others explain best, one at a time."""
         density = Likelihood(model).by_class(self.pilot) / model.weights
@@ -87,7 +94,8 @@ class Search:
             weights = model.weights.repeat(model.num_classes, 1).fill_diagonal_(0)
             for _ in range(2):
                 weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
-            dropped = int((density @ weights.T).log().sum(0).argmax())
+            left = (density @ weights.T).log().sum(0)
+            dropped = int(left.masked_fill(self._starved(model), math.inf).argmax())
             kept = [k for k in range(len(model)) if k != dropped]
             model = replace(model, weights=weights[dropped].clamp_min(1e-9)).select(kept)
             density = density[:, kept]

@@ -44,7 +44,7 @@ def cramer_rao(
     shares = check_weights(weights, classes).to(device).clamp_min(1e-30)
     model = Model(rfft(centred / scale, norm="ortho"), shares, Shifts(d), noise)
     model = shifts.fractional(model) if fractional else model
-    information, free = fisher(model, DRAWS, seed, width=DENSE_UNALIGNED), parameters.free(model)
+    information, free = fisher(model, DRAWS, DENSE_UNALIGNED, seed), parameters.free(model)
     covariance = information.inverse(count, 0 * information.diagonal, free, pin=fractional)
     errors = errors_of(covariance, model)
     errors = errors.without_sliding(model) if fractional else errors

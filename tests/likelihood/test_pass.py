@@ -107,4 +107,6 @@ def test_the_information_is_the_covariance_of_the_scores_of_independent_rows(fea
     likelihood = Likelihood(model)
     scores = [parameters.gradient(model, likelihood.by_row(x)) for x in batch.split(2000)]
     expected = torch.cat(scores).double().square().mean(0)
-    assert torch.allclose(fisher(model, 20_000, 0, batch).diagonal[free], expected[free], rtol=0.15)
+    assert torch.allclose(
+        fisher(model, 20_000, 400, 0, batch).diagonal[free], expected[free], rtol=0.15
+    )

@@ -56,7 +56,7 @@ class SampleComplexity:
     slow_trials: int
 
     def _errors(self, bench: Bench, signal: Tensor, sigma: float) -> dict[str, float]:
-        found: Errors = {name: [] for name in (*METHODS, "known_shifts")}
+        found: Errors = {name: [] for name in (*METHODS, "uneven_shifts", "known_shifts")}
         for number, seed in enumerate(bench.trials(self.trials)):
             trial = bench.draw(signal, self.n, sigma, seed)
             for method in METHODS:
@@ -65,6 +65,8 @@ class SampleComplexity:
                     found[method].append(trial.error(method=method, max_passes=passes, **PLAIN))
             aligned = shift(trial.sample.observations, -trial.sample.shifts)
             found["known_shifts"].append(match(aligned.mean(0), signal).error)
+            uneven = bench.draw(signal, self.n, sigma, seed, uneven=True)
+            found["uneven_shifts"].append(uneven.error(**PLAIN))
         found["cramer_rao"] = [cramer_rao(signal, None, sigma, self.n)]
         return {name: rms(values) for name, values in found.items()}
 
@@ -81,10 +83,14 @@ class SampleComplexity:
         figure, styles = canvas(8, 5.2), {"known_shifts": "k--", "cramer_rao": "k-"}
         axes = figure.subplots()
         for name, values in errors.items():
-            label = name.replace("cramer_rao", "Cramér–Rao bound").replace("_", " ")
+            label = name.replace("cramer_rao", "Cramér–Rao bound").replace(
+                "uneven", "likelihood, uneven"
+            )
+            label = label.replace("_", " ")
             axes.loglog(snr, values, styles.get(name, "o-"), ms=4, lw=1.2, label=label)
         guide(axes, snr[:3], bound[0] / 2, -0.5, "n ∝ 1/SNR")
         guide(axes, snr[-3:], bound[-3:][0] / 2, -1.5, "n ∝ 1/SNR³")
+        guide(axes, snr[-3:], errors["uneven_shifts"][-3:][0] / 1.5, -1, "n ∝ 1/SNR²")
         axes.axvline(breakdown, color="C5", lw=0.8, ls="-.", label="synchronize breaks down")
         title = f"One class, d = {self.d}, n = {self.n:,.0f}"
         axes.set(xlabel="SNR", ylabel="relative error", title=title)

@@ -71,10 +71,10 @@ class Bench:
         return (signals / signals.square().mean().sqrt()).to(self.device)
 
     def draw(
-        self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None
+        self, signals: Tensor, n: float, sigma: float, seed: int, weights: Any = None, **flaws: Any
     ) -> Trial:
         signals = signals.to(self.device)
-        return Trial(signals, simulate(signals, n, sigma, weights, seed), sigma, seed)
+        return Trial(signals, simulate(signals, n, sigma, weights, seed, **flaws), sigma, seed)
 
     def log(self, group: str, values: dict[str, float], step: int) -> None:
         self.board.scalars({f"{group}/{name}": value for name, value in values.items()}, step)
