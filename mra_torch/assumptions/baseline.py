@@ -29,7 +29,10 @@ def _row_means(model: Model, rows: Batch, seed: int) -> tuple[Tensor, Tensor | f
     signals = model.signals * (model.noise.with_means(False).dof > 0)
     residuals = Residuals.of(replace(model.with_means(False), signals=signals), rows, seed)
     means = (residuals.centred()[1] * residuals.levels)[..., 0].double() * model.d**0.5
-    return means, residuals.regular.double().mean((0, 2))
+    # Mild outliers are among the samples, and count for less than those of the noise's core.
+    power = (residuals.whitened.square() * residuals.regular).sum((0, 2)).double()
+    counts = residuals.regular.sum((0, 2))
+    return means, counts / (len(rows) * model.d) * (counts / power.clamp_min(1e-30)).clamp_max(1)
 
 
 def _with_class_means(model: Model, rows: Batch, seed: int) -> Model:

@@ -96,18 +96,18 @@ def _span(model: Model, outside: float) -> int:
 
 
 def _wrapping_misfits(model: Model, rows: Batch, seed: int) -> bool:
-    """Whether the samples that a centred ``model`` takes round the rows' ends fit worse than others."""
+    """Whether the samples that a centred ``model`` takes round the rows' ends are off on average."""
     residuals = Residuals.of(model, rows, seed)
     shifts = (
         residuals.elements * (model.d / model.group.size) + model.d / 2
     ) % model.d - model.d / 2
     points = torch.arange(model.d, device=model.device) - shifts[:, None, None]
     wrapped = residuals.regular & ((points < 0) | (points > model.d - 1))
-    squares = residuals.centred()[0].square()
-    excess = (
-        squares / (squares.sum((0, 2), True) + 1e-30) * residuals.regular.sum((0, 2), True)
-    ) - 1
-    return bool((excess * wrapped).sum() > SIGNIFICANT / 2 * (2 * wrapped.sum()).sqrt())
+    values = residuals.centred()[0] * residuals.signs * wrapped
+    sums, squares = residuals.by_position(values), residuals.by_position(values.square())
+    shown = squares > 0
+    excess = (sums.square() / squares)[shown].sub(1).sum()  # a χ², less its degrees of freedom
+    return bool(excess > SIGNIFICANT / 2 * (2 * shown.sum()).sqrt())
 
 
 def _opened(model: Model) -> Model:

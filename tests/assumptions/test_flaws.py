@@ -84,7 +84,7 @@ def test_the_prior_beats_the_published_window_errors(sigma, target):
 def test_the_pulsar(real_data):
     result = mra.recover(mra.read(real_data / "pulsar_profiles.npy"), "auto")
     reference = torch.from_numpy(np.load(real_data / "pulsar_dedispersed.npy"))[None]
-    assert (result.num_classes, result.set_aside["dead"]) == (1, 420)
+    assert (result.num_classes, result.set_aside["dead"], result.verdict) == (1, 420, "ok")
     assert error(result.signals, reference, fractional=True, centred=True) < 0.03
 
 

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mra_torch.assumptions.gain import NormalGain
-from mra_torch.assumptions.shift_distribution import PSEUDOCOUNT
+from mra_torch.assumptions.outliers import SampleOutliers
+from mra_torch.assumptions.shift_distribution import PSEUDOCOUNT, CoupledDistribution
 from mra_torch.likelihood import parameters
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.information import fisher
@@ -78,6 +79,37 @@ def test_a_mask_in_white_noise_is_the_density_of_the_samples_present_whatever_fi
     expected = (joint + brute_force.log_prior(model)).logsumexp((1, 2)).sum()
     filled = Batch(torch.fft.rfft(rows + 9 * ~present, norm="ortho"), Mask(present))
     assert float(statistics([filled], model).log_likelihood) == pytest.approx(float(expected))
+
+
+def test_weighting_outliers_bounds_their_exact_likelihood_closely():
+    case = Case(24, channels=1)
+    model = replace(case.model(), outliers=SampleOutliers(0.05, 8.0))
+    rows = torch.fft.irfft(case.batch(model, 50).coefficients, norm="ortho")
+    rows += 10 * (torch.rand_like(rows) < 0.05)
+    level = model.noise.variance[0, 0].sqrt()
+    left = rows[:, None, None] - brute_force.orbit(model)
+    core, tail = torch.distributions.Normal(0, level), torch.distributions.Cauchy(0, 8 * level)
+    joint = (0.95 * core.log_prob(left).exp() + 0.05 * tail.log_prob(left).exp()).log().sum((3, 4))
+    exact = (joint + brute_force.log_prior(model)).logsumexp((1, 2))
+    likelihood = Likelihood(model, torch.float64)
+    chunk = likelihood.project(Batch(torch.fft.rfft(rows, norm="ortho")))
+    gaps = exact - likelihood.e_step(likelihood.terms(chunk)).log_likelihood
+    assert gaps.min() > -1e-9
+    assert gaps.median() < 0.01
+
+
+def test_coupled_shift_probabilities_have_their_gradient():
+    case = Case(6, frozenset({"fractional", "learned", "mirror"}))
+    model = case.model()
+    model = replace(
+        model, shift_distribution=CoupledDistribution(model.shift_distribution.probabilities)
+    )
+    batch, step = case.batch(model, 20), parameters.free(model).double().zero_().requires_grad_()
+    brute_force.log_likelihood(parameters.stepped(model, step), batch).sum().backward()
+    found = parameters.gradient(model, statistics([batch], model))
+    assert torch.allclose(
+        *(parameters.split(x, model).shifts for x in (found, step.grad)), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

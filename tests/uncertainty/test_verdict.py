@@ -1,0 +1,70 @@
+"""`ok` promises a true error within three times the predicted one."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import true_error
+from scipy.signal import resample
+
+import mra_torch as mra
+
+SIGNALS = mra.make_signals("gaussian", 3, 40, seed=4)
+
+
+@pytest.mark.parametrize("method", ["likelihood", "moments", "em"])
+def test_too_few_classes_are_a_poor_fit_with_honest_errors(method):
+    result = mra.recover(mra.simulate(SIGNALS, 3000, 0.8).observations, 1, method=method)
+    assert result.verdict == "poor_fit"
+    assert any("num_classes=auto" in note for note in result.notes)
+    assert true_error(result, SIGNALS) < 3 * result.predicted_error
+
+
+@pytest.mark.parametrize("sigma", [0.1, 0.6, 1.5])
+def test_clipping_is_named(sigma):
+    rows = mra.simulate(SIGNALS[:1], 3000, sigma).observations.clamp(-1.1, 1.1)
+    result = mra.recover(rows, 1)
+    assert result.verdict == "poor_fit"
+    assert any("clipped" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("reach", "verdict"), [(3.0, "poor_fit"), (0.06, "ok")])
+def test_a_large_warp_is_a_poor_fit_and_a_small_one_widens_the_errors(reach, verdict):
+    random, times = np.random.default_rng(0), np.arange(40)
+    waves = np.sin(2 * np.pi * times / 40 + random.uniform(0, 7, (4000, 1)))
+    points = times + random.integers(40, size=(4000, 1)) + reach * waves
+    fine = resample(SIGNALS[0].numpy(), 40 * 64)
+    rows = fine[np.round(64 * points).astype(int) % len(fine)] + random.normal(0, 0.1, points.shape)
+    result = mra.recover(rows, 1)
+    assert result.verdict == verdict
+    assert result.predicted_error > max(true_error(result, SIGNALS[:1]) / 3, 0.01)
+
+
+def test_what_the_prior_hides_counts_as_error():
+    window = mra.make_signals("window", 1, 14)
+    result = mra.recover(
+        mra.simulate(window, 6808, 2.5585, seed=1, noise_spread=3.207).observations, 1
+    )
+    assert result.verdict == "too_few_observations"
+    assert true_error(result, window) < 2 * result.predicted_error
+
+
+def test_a_fit_that_did_not_converge_is_not_ok():
+    result = mra.recover(mra.simulate(SIGNALS[:1], 9000, 2.0).observations, 1, max_passes=1)
+    assert not result.converged
+    assert (result.verdict, result.misfit) == ("poor_fit", 0)
+
+
+@pytest.mark.parametrize(
+    "flaws", [{}, {"noise_correlation": 0.7, "fractional": True}, {"gaps": 0.2}]
+)
+def test_modelled_rows_leave_only_noise(flaws):
+    result = mra.recover(mra.simulate(SIGNALS[:1], 2000, 1.0, **flaws).observations, 1)
+    assert (result.verdict, result.misfit, result.notes) == ("ok", 0, ())
+    assert torch.allclose(result.residual_variance, torch.ones(1, 40).double(), atol=0.25)
+
+
+def test_counts_are_not_taken_for_clipped():
+    rates = 30 + 27 * torch.cos(torch.arange(32) * torch.pi / 16) ** 3
+    result = mra.recover(torch.poisson(mra.simulate(rates, 3000, 0).observations), 1)
+    assert not any("clipped" in note for note in result.notes)
+    assert true_error(result, rates[None]) < 3 * result.predicted_error
