@@ -17,19 +17,23 @@ from mra_torch.starts.moments import decomposable_classes, decomposition_order
 ONE_PASS = ("jennrich", "cp", "moments")
 METHODS = ("likelihood", *ONE_PASS, "em", "synchronize")
 # Every method copes with baselines, since none of their results would survive them.
-TEXTBOOK = {x.option: x.textbook() for x in ASSUMPTIONS if x.option != "baseline"}
-NEED_ROWS = ("edges", "gain", "mirror", "outliers", "channel_noise")  # They change the invariants.
+CLASSICAL = {x.option: x.textbook() for x in ASSUMPTIONS if x.option != "baseline"}
+NEED_ROWS = [x.option for x in ASSUMPTIONS if x.needs_rows]
 
 
 def check_options(method: str, options: dict[str, Any]) -> Options:
     """The classical methods keep the textbook's assumptions unless an option says otherwise."""
     if method not in METHODS:
         raise InputError(f"method must be one of {', '.join(METHODS)}, got {method!r}.")
-    checked = Options.of(options, **(TEXTBOOK if method in ("em", "synchronize") else {}))
+    checked = Options.of(options, **(CLASSICAL if method in ("em", "synchronize") else {}))
+    if checked.edges == "open":  # Only the shifts say where in its signal a window lies.
+        if options.get("shift_distribution") == "uniform":
+            raise InputError("edges=open needs shift_distribution=learned, or auto.")
+        checked = checked.forcing(shift_distribution="learned")
     if method in ("jennrich", "cp") and checked.shifts == "fractional":
         raise InputError(f"method={method} needs whole shifts. Use method=moments or likelihood.")
     for name in NEED_ROWS if method in ONE_PASS else ():
-        if (value := getattr(checked, name)) not in ("auto", TEXTBOOK[name]):
+        if (value := getattr(checked, name)) not in ("auto", CLASSICAL[name]):
             raise InputError(f"method={method} cannot model {name}={value}. Use method=likelihood.")
     return checked
 

@@ -32,7 +32,7 @@ SAMPLE_IMAGES, SAMPLE_PER_CLASS = 20_000, 500
 # form a continuum, so two classes that are nearly the same are both real.
 FIXED = {"shifts": "fractional", "baseline": "none", "prior": "none", "spare_classes": "keep"}
 FIXED |= {"gain": "equal"}  # Offsets and blurred classes would read as gains.
-FOR_ROWS = {name: checks.TEXTBOOK[name] for name in checks.NEED_ROWS if name != "gain"}
+FOR_ROWS = {name: checks.CLASSICAL[name] for name in checks.NEED_ROWS if name != "gain"}
 FIXED |= FOR_ROWS
 
 

@@ -21,7 +21,7 @@ from mra_torch.data.rows import SourceRows, sample_size
 from mra_torch.data.source import as_source
 from mra_torch.invariants.corrections import add_constant, rescale
 from mra_torch.invariants.moments import Moments
-from mra_torch.model import NOISE_FLOOR, Batch, Model
+from mra_torch.model import NOISE_FLOOR, Batch, Mask, Model
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.results.progress import Callback, Monitor
 from mra_torch.results.result import Result
@@ -174,8 +174,10 @@ class Run:
         if sample is not None:
             outcome = outcome.checked(sample, count, self.settings.seed)
         aside = dict.fromkeys(FAULTS, 0) | dict(zip(FAULTS, faults, strict=False))
-        estimate = in_samples(outcome, basis)
-        return summarise(outcome, estimate, basis, self.request, self.monitor.stage, count, aside)
+        estimate, gaps = in_samples(outcome, basis), isinstance(sample and sample.operator, Mask)
+        return summarise(
+            outcome, estimate, basis, self.request, self.monitor.stage, count, aside, gaps
+        )
 
 
 def _restated(start: Result, basis: SampleBasis, null: Model) -> Model:

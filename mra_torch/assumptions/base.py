@@ -38,6 +38,7 @@ class Assumption(ABC):
     has_rivals: ClassVar[bool] = (
         False  # searches begin with the textbook's value, and `rivals` follow
     )
+    needs_rows: ClassVar[bool] = False  # relaxing it changes the invariants
 
     choices: Mapping[str, str]  # the user's, by option
     rows: Rows

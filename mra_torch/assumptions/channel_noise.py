@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, TEST_VALUES, Assumption, Revision
+from mra_torch.core.errors import InputError
 from mra_torch.core.fourier import half_spectrum
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.fit import Fit
@@ -27,6 +29,11 @@ def _mixed(matrix: Tensor, values: Tensor) -> Tensor:
     return torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
 
 
+def _in_all(present: Tensor, mixed: Tensor) -> Tensor:
+    """The samples that the ``mixed (C,)`` channels' components have: each needs all of those."""
+    return (present | ~mixed[:, None]).all(1, True).where(mixed[:, None], present)
+
+
 @dataclass(frozen=True, eq=False)
 class PrincipalChannels(Channels):
     """The model's channels are the principal components of the noise, each with its own spectrum."""
@@ -38,8 +45,8 @@ class PrincipalChannels(Channels):
 
     def read(self, batch: Batch, d: int) -> Batch:
         operator = batch.operator
-        if isinstance(operator, Mask):  # Each component needs every channel.
-            operator = Mask(operator.present.all(1, True).expand_as(operator.present))
+        if isinstance(operator, Mask):
+            operator = Mask(_in_all(operator.present, self.rotation.diagonal().abs() < 1))
         return Batch(_mixed(self.rotation, batch.coefficients), operator)
 
     def shown(self, signals: Tensor, d: int) -> Tensor:
@@ -72,6 +79,7 @@ class IndependentChannels(Assumption):
         "independent": "independent channels",
         "correlated": "noise shared by channels",
     }
+    needs_rows = True
 
     @staticmethod
     def decision(model: Model) -> str:
@@ -84,6 +92,11 @@ class IndependentChannels(Assumption):
 
     def _revised(self, model: Model, rows: Batch, value: str) -> tuple[Model, float] | None:
         """With the channels that ``rows`` call for, if those are others; and the nats per value."""
+        if value == "correlated" and not self._affordable:
+            raise InputError(
+                "With channel_noise=correlated, a gap in one channel costs that sample in all, and "
+                "these rows would lose over half. Leave out the channels with most gaps."
+            )
         rows = rows[: min(TEST_ROWS, max(TEST_VALUES // model.row_length, 8 * len(model)))]
         residuals, old = Residuals.of(model, rows, self.seed), _rotation(model)
         live = self.null.noise.dof.any(1)
@@ -120,13 +133,14 @@ class IndependentChannels(Assumption):
         kind = type(model.noise) if model.noise.memory else Noise
         return replace(model, signals=_mixed(turn, model.signals), noise=kind.like(noise))
 
-    @property
+    @cached_property
     def _affordable(self) -> bool:
         """Whether most samples that are present remain, when one gap costs every channel."""
         operator = self.rows.sample[:TEST_ROWS].operator
         if not isinstance(operator, Mask):
             return True
-        return bool(operator.present.all(1).float().mean() > operator.present.float().mean() / 2)
+        kept = _in_all(operator.present, self.null.noise.dof.any(1))
+        return bool(kept.sum() > operator.present.sum() / 2)
 
     def imposed(self, model: Model, value: str) -> Model:
         if value == self.decision(model):

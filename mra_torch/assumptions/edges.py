@@ -10,15 +10,17 @@ from torch.fft import irfft, rfft
 from torch.nn.functional import pad
 
 from mra_torch.assumptions.base import DECISIVE, SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.reflections import SIGN, reflects
 from mra_torch.assumptions.shift_distribution import (
     LearnedDistribution,
     UniformShifts,
-    nearest_samples,
+    counts_by_sample,
 )
 from mra_torch.core.fourier import half_spectrum, is_fast, resampled_spectrum, samples_of
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import pilot_em
 from mra_torch.likelihood.fit import Fit
+from mra_torch.likelihood.patterns import explains
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Edges, Mask, Model, Noise
 
@@ -28,7 +30,12 @@ LEAST_LENGTH, STRAY_SHARE = 1.5, 0.005
 # If the middle 80% of the shifts span more of a row than this, they go round it. A jitter of a
 # quarter of a row either way spans 0.4.
 WIDEST_SPAN = 0.55
+LOCKED_SPAN = 0.1  # A cyclic fit whose shifts span less may have aligned the rows' own ends.
 MARGIN = 4  # samples, so that the signals' two ends do not meet where rows show them
+
+
+def _signed(shifts: Tensor, d: int) -> Tensor:
+    return shifts - d * (shifts > d / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +64,10 @@ class OpenEdges(Edges):
         return resampled_spectrum(variance, d, self.length)
 
     def reported(self, shifts: Tensor, d: int) -> Tensor:
-        return shifts - d * (shifts > d / 2)
+        return _signed(shifts, d)
 
     def coverage(self, shifts: Tensor, d: int) -> Tensor:
-        shares = nearest_samples(shifts, d) / (shifts.sum(1, True) + 1e-300)
+        shares = counts_by_sample(shifts, d) / (shifts.sum(1, True) + 1e-300)
         window = rfft(shares.new_ones(self.length), n=d)
         return irfft(window * rfft(shares).conj(), n=d)
 
@@ -81,7 +88,7 @@ def closed(model: Model) -> Model:
 
 def _with_shifts(model: Model, rows: Batch) -> Model:
     """With the distribution of the shifts of ``rows``, about their mean."""
-    shares = nearest_samples(statistics([rows], model).responsibilities, model.d) + 1e-3
+    shares = counts_by_sample(statistics([rows], model).responsibilities, model.d) + 1e-3
     return centred(
         replace(model, shift_distribution=LearnedDistribution(shares / shares.sum(1, True)))
     )
@@ -98,9 +105,7 @@ def _span(model: Model, outside: float) -> int:
 def _wrapping_misfits(model: Model, rows: Batch, seed: int) -> bool:
     """Whether the samples that a centred ``model`` takes round the rows' ends are off on average."""
     residuals = Residuals.of(model, rows, seed)
-    shifts = (
-        residuals.elements * (model.d / model.group.size) + model.d / 2
-    ) % model.d - model.d / 2
+    shifts = _signed(residuals.elements * (model.d / model.group.size), model.d)
     points = torch.arange(model.d, device=model.device) - shifts[:, None, None]
     wrapped = residuals.regular & ((points < 0) | (points > model.d - 1))
     values = residuals.centred()[0] * residuals.signs * wrapped
@@ -108,6 +113,10 @@ def _wrapping_misfits(model: Model, rows: Batch, seed: int) -> bool:
     shown = squares > 0
     excess = (sums.square() / squares)[shown].sub(1).sum()  # a χ², less its degrees of freedom
     return bool(excess > SIGNIFICANT / 2 * (2 * shown.sum()).sqrt())
+
+
+def _whitened(model: Model) -> Model:
+    return replace(model, noise=Noise.like(model.noise))
 
 
 def _opened(model: Model) -> Model:
@@ -128,7 +137,7 @@ def _opened(model: Model) -> Model:
 class CyclicEdges(Assumption):
     option, parts = "edges", (OpenEdges,)
     words: ClassVar = {"cyclic": "cyclic rows", "open": "open edges"}
-    has_rivals = True
+    has_rivals = needs_rows = True
 
     @staticmethod
     def decision(model: Model) -> str:
@@ -144,31 +153,46 @@ class CyclicEdges(Assumption):
         )
 
     @cached_property
-    def _possible(self) -> bool:
-        """A window's signal stays near one place, and so shows in the mean row."""
+    def _uneven(self) -> bool:
         return UniformShifts(self.choices, self.rows, self.null, self.seed).uneven
 
-    def _opened_if_better(self, model: Model, rows: Batch) -> tuple[Model, float] | None:
-        """``model`` with open edges, and the nats per value beyond chance that those gain on ``rows``."""
-        if isinstance(model.edges, OpenEdges) or not self._possible:
-            return None
-        cyclic = _with_shifts(model, rows[:TEST_ROWS])
-        if _span(cyclic, 0.1) > WIDEST_SPAN * model.d or not _wrapping_misfits(
-            cyclic, rows, self.seed
+    def _clustered(self, model: Model, rows: Batch) -> Model | None:
+        """A cyclic ``model`` with its rows' shifts, if those stay near one place as a window's do."""
+        # Unless signs cancel it, the signal then shows in the mean row.
+        hinted = self._uneven or reflects(model, SIGN)
+        if (
+            isinstance(model.edges, OpenEdges)
+            or not hinted
+            or self.choices["shift_distribution"] == "uniform"
         ):
             return None
+        cyclic = _with_shifts(model, rows[:TEST_ROWS])
+        return cyclic if _span(cyclic, 0.1) <= WIDEST_SPAN * model.d else None
+
+    def _opened_if_better(self, cyclic: Model, rows: Batch) -> tuple[Model, float] | None:
+        """With open edges, and the nats per value beyond chance that those gain on ``rows``."""
+        if not _wrapping_misfits(cyclic, rows, self.seed):
+            return None
         # In white noise, since only there are the two likelihoods exact.
-        cyclic, to_beat = pilot_em(
-            replace(cyclic, noise=Noise.like(cyclic.noise)), rows, range(1, 3)
-        )
+        cyclic, to_beat = pilot_em(_whitened(cyclic), rows, range(1, 3))
         opened, value = pilot_em(_opened(cyclic), rows, range(2, 8))
-        nats = value - to_beat - (opened.d - cyclic.d) * model.channels * len(model) - DECISIVE
-        return (opened, nats / (len(rows) * model.dimension)) if nats > 0 else None
+        nats = value - to_beat - (opened.d - cyclic.d) * cyclic.channels * len(cyclic) - DECISIVE
+        return (opened, nats / (len(rows) * cyclic.dimension)) if nats > 0 else None
 
     def rivals(self, model: Model, pilot: Batch) -> list[Model]:
-        found = self._opened_if_better(model, pilot)
+        if (cyclic := self._clustered(model, pilot)) is None:
+            return []
+        if _span(cyclic, 0.1) <= LOCKED_SPAN * model.d and not explains(model, pilot):
+            near = _signed(torch.arange(model.d, device=model.device), model.d).abs() <= model.d / 4
+            shares = (near.double() + 1e-3).expand(len(model), -1)
+            spread = LearnedDistribution(shares / shares.sum(1, True))
+            return [_opened(replace(_whitened(cyclic), shift_distribution=spread))]
+        found = self._opened_if_better(cyclic, pilot)
         return [] if found is None else [found[0]]
 
     def tested(self, fit: Fit) -> Revision | None:
         rows = self.rows.sample[: 4 * TEST_ROWS]
-        return Revision.by_value(fit, self._opened_if_better(fit.estimate, rows))
+        cyclic = self._clustered(fit.estimate, rows)
+        return (
+            None if cyclic is None else Revision.by_value(fit, self._opened_if_better(cyclic, rows))
+        )

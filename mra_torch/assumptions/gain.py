@@ -59,7 +59,7 @@ class EqualGain(Assumption):
     option, parts = "gain", (NormalGain,)
     words: ClassVar = {"equal": "equal gains", "varying": "gain varies by row"}
     words |= {"signed": "some rows upside down"}
-    has_rivals = True
+    has_rivals = needs_rows = True
 
     @staticmethod
     def decision(model: Model) -> str:
@@ -76,11 +76,12 @@ class EqualGain(Assumption):
         if value == "equal":
             return replace(model, gain=Gain())
         estimate = _score(model, self.rows.sample[:TEST_ROWS])[0]
-        return replace(model, gain=NormalGain(max(estimate, min(LEAST_EFFECT / _energy(model), 1))))
+        return replace(model, gain=NormalGain(min(max(estimate, LEAST_EFFECT / _energy(model)), 1)))
 
     def _varied(self, model: Model, rows: Batch) -> tuple[Model, float] | None:
         """With gains of varying size taken on or dropped, and the nats per row for that."""
         variance, deviations = _score(replace(model, gain=Gain()), rows)
+        variance = min(variance, 1)  # Beyond that, a gain is no better than noise.
         effect = variance * _energy(model)
         if isinstance(model.gain, NormalGain):
             return (replace(model, gain=Gain()), 0.0) if deviations < SIGNIFICANT / 2 else None

@@ -12,7 +12,7 @@ from mra_torch.model import Batch, Model
 class SeparateMirrors(Assumption):
     option, parts = "mirror", (Reflected,)
     words: ClassVar = {"separate": "no reversed rows", "together": "some rows reversed"}
-    has_rivals = True
+    has_rivals = needs_rows = True
 
     @staticmethod
     def decision(model: Model) -> str:

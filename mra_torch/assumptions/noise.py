@@ -52,11 +52,11 @@ class GivenNoise(Noise):
 
 
 def with_given_noise(model: Model, variance: Tensor | None) -> Model:
-    """``model`` with the given ``variance (C,)``, unless its noise is coloured or varies by row."""
+    """``model`` with the given ``variance (C,)``, unless its noise is coloured, shared or varies by row."""
     noise = model.noise
     if type(noise) not in (Noise, GivenNoise):
         return model
-    if variance is None or type(model.row_noise) is not RowNoise:
+    if variance is None or type(model.row_noise) is not RowNoise or model.is_rotated:
         return replace(model, noise=Noise(noise.variance, noise.dof))
     given = torch.where(noise.dof > 0, variance[:, None], noise.variance)
     return replace(model, noise=GivenNoise(given, noise.dof))
@@ -82,11 +82,11 @@ def null_model(sample: Batch, d: int) -> Model:
     return noise_only(d, spectrum, means)
 
 
-def apparent_snr(null: Model) -> float:
-    """A row's signal to noise, if all that stands above the floor of its spectrum is signal."""
-    spectrum = null.noise.variance[:, 1:]
+def apparent_snr(model: Model) -> float:
+    """A row's signal to noise, if all that stands above the floor of the noise's spectrum is signal."""
+    spectrum = model.noise.variance[:, 1:]
     excess = (spectrum / spectrum.quantile(0.1, 1, True) - 1).clamp_min(0)
-    return float((excess * null.noise.dof[:, 1:]).sum())
+    return float((excess * model.noise.dof[:, 1:]).sum())
 
 
 def varies_in_shape(model: Model, null: Model, rows: Batch) -> bool:

@@ -22,6 +22,7 @@ LEAST_GAIN = 1.25
 # The Gaussian core keeps half the samples, or its level would mean nothing. From a width of √2 no
 # sample's precision is above the core's.
 MOST_SHARE, LEAST_WIDTH = 0.5, 1.5
+SPIKE_SHARE = 0.7  # of a class's power. Tuned.
 SETTLED = 0.01  # nats per sample: a new share and width that gain less change no weight by much
 
 
@@ -114,6 +115,13 @@ def _is_heavy(residuals: Residuals) -> bool:
     return all(_kurtosis(_evened(x)) > LEAST_GAIN for x in (plain, residuals))
 
 
+def _has_a_spike(model: Model) -> bool:
+    """Whether one sample holds most of some class, which has then taken in the outliers."""
+    samples = samples_of(model.signals, model.d)
+    squares = (samples - samples.median(2, True).values).square().flatten(1)
+    return bool((squares.amax(1) > SPIKE_SHARE * squares.sum(1)).any())
+
+
 def _log_density(part: Outliers, squares: Tensor, variance: float) -> float:
     weights, offsets = part.weighted(squares / variance)
     return float((offsets - weights * squares / (2 * variance)).mean()) - math.log(variance) / 2
@@ -122,7 +130,7 @@ def _log_density(part: Outliers, squares: Tensor, variance: float) -> float:
 class NoOutliers(Assumption):
     option, parts = "outliers", (SampleOutliers,)
     words: ClassVar = {"none": "no outlying samples", "samples": "outlying samples discounted"}
-    has_rivals = True
+    has_rivals = needs_rows = True
 
     @staticmethod
     def decision(model: Model) -> str:
@@ -168,7 +176,7 @@ class NoOutliers(Assumption):
     def rivals(self, model: Model, pilot: Batch) -> list[Model]:
         if model.outliers.rounds:
             return []
-        if not _is_heavy(self._residuals(model, pilot)):
+        if not (_has_a_spike(model) or _is_heavy(self._residuals(model, pilot))):
             return []
         # From nothing, since spikes pass for loud rows and make classes of their own.
         empty = replace(model.select([0]), row_noise=RowNoise(), noise=Noise.like(model.noise))

@@ -162,7 +162,10 @@ def evidence(model: Model, axis: int, rows: Batch) -> tuple[float, float]:
 def rivals(model: Model, axis: int, pilot: Batch, null: Model) -> list[Model]:
     """``model`` with the reflection, unless the rows are plainly without it, or cannot be aligned."""
     # A fit that lacks the reflection may have passed its signal off as the noise's colour.
-    if reflects(model, axis) or max(float(model.row_snr.max()), apparent_snr(null)) < ALIGNABLE_SNR:
+    if (
+        reflects(model, axis)
+        or max(float(model.row_snr.max()), *map(apparent_snr, (null, model))) < ALIGNABLE_SNR
+    ):
         return []
     share, nats = evidence(model, axis, pilot[:SHARE_ROWS])
     # Classes that leave next to nothing of smooth rows have absorbed no reflection.

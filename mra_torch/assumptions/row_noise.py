@@ -57,6 +57,7 @@ def _estimated(model: Model, rows: Batch, forced: bool = False) -> Model:
     """With ν from the spread of the rows' residuals, or one noise level if they are all alike."""
     equal = replace(model, row_noise=RowNoise())
     distances = Likelihood(equal).distances(rows[:TEST_ROWS])[0]
+    distances = distances[distances != 0] if distances.any() else distances  # rows with no sample
     logs = distances.clamp_min(1e-3 * distances.median() + 1e-30).log()
     size = model.dimension * model.row_length / model.d
     if isinstance(rows.operator, Mask):

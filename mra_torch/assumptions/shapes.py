@@ -15,7 +15,7 @@ def is_noiseless(null: Model) -> bool:
     """Whether the rows are so smooth that they can hold next to no white noise."""
     spectrum = null.noise.variance[:, 1:]
     top = spectrum[:, spectrum.shape[1] // 2 :].median(1).values
-    return bool((top < NOISELESS * spectrum.mean(1)).all())
+    return bool((top < NOISELESS * spectrum.mean(1))[null.noise.dof.any(1)].all())
 
 
 def takes_shapes(model: Model, null: Model) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import SIGNIFICANT, Assumption
-from mra_torch.core.shifts import phases, shift
+from mra_torch.core.shifts import nearest_sample, phases, shift
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.model import Batch, Model, ShiftDistribution, Statistics
@@ -20,14 +20,9 @@ MOST_COUPLED = 600  # probabilities, all of which join the dense block of the in
 UNSEEN = 1e-4  # what the shifts that only longer signals have start with, in all
 
 
-def _bins(size: int, d: int, device: torch.device) -> Tensor:
-    """The nearest sample to each of ``size`` equally spaced shifts."""
-    return (2 * d * torch.arange(size, device=device) + size) // (2 * size) % d
-
-
-def nearest_samples(counts: Tensor, d: int) -> Tensor:
+def counts_by_sample(counts: Tensor, d: int) -> Tensor:
     """``counts (..., G)`` of equally spaced shifts, added up by sample."""
-    bins = _bins(counts.shape[-1], d, counts.device)
+    bins = nearest_sample(torch.arange(counts.shape[-1], device=counts.device), counts.shape[-1], d)
     return counts.new_zeros((*counts.shape[:-1], d)).index_add_(-1, bins, counts)
 
 
@@ -41,7 +36,8 @@ class LearnedDistribution(ShiftDistribution):
     probabilities: Tensor  # (K, d)
 
     def log_probabilities(self, size: int) -> Tensor:
-        bins = _bins(size, self.probabilities.shape[1], self.probabilities.device)
+        elements = torch.arange(size, device=self.probabilities.device)
+        bins = nearest_sample(elements, size, self.probabilities.shape[1])
         return (self.probabilities / torch.bincount(bins))[:, bins].log()
 
     def by_sample(self, d: int) -> Tensor:
@@ -60,7 +56,7 @@ class LearnedDistribution(ShiftDistribution):
         return int((self.probabilities > 0.1 / self.probabilities.shape[1]).sum())
 
     def updated(self, stats: Statistics) -> Self:
-        counts = nearest_samples(stats.responsibilities, self.probabilities.shape[1]) + PSEUDOCOUNT
+        counts = counts_by_sample(stats.responsibilities, self.probabilities.shape[1]) + PSEUDOCOUNT
         return type(self)(counts / counts.sum(1, True))
 
     def improvement(self, old: Self, stats: Statistics) -> Tensor:
@@ -90,7 +86,7 @@ class CoupledDistribution(LearnedDistribution):
         return self.probabilities
 
     def score(self, stats: Statistics) -> Tensor:
-        counts = nearest_samples(stats.responsibilities, self.probabilities.shape[1])
+        counts = counts_by_sample(stats.responsibilities, self.probabilities.shape[1])
         return counts - counts.sum(-1, True) * self.probabilities.to(counts)
 
     def stepped(self, changes: Tensor) -> Self:

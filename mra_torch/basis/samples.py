@@ -20,6 +20,15 @@ CALIBRATION_ROWS = 2048
 LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of the other rows
 
 
+def _whole_gaps(rows: Tensor, is_complex: bool) -> Tensor:
+    """NumPy leaves a zero imaginary part beside a NaN."""
+    return (
+        rows.masked_fill(rows.isnan().roll(rows.shape[1] // 2, 1), torch.nan)
+        if is_complex
+        else rows
+    )
+
+
 def _filled(rows: Tensor) -> Tensor:
     """With each channel's mean in its gaps. A row of nothing but gaps stays so."""
     means = rows.nanmean(2, True)
@@ -62,7 +71,11 @@ class SampleBasis(Basis):
         found = []
         for part in sample.split(CALIBRATION_ROWS):
             rows = as_channels(part).double()
-            rows = _filled(rows) if gaps and rows.sum().isnan() else rows
+            rows = (
+                _filled(_whole_gaps(rows, sample.is_complex()))
+                if gaps and rows.sum().isnan()
+                else rows
+            )
             spread = (rows.amax(2) - rows.amin(2)).sum(1)
             found.append(rows[(spread > 0) & (spread < math.inf)])
             if sum(map(len, found)) > CALIBRATION_ROWS // 2:
@@ -94,6 +107,7 @@ class SampleBasis(Basis):
         rows, operator = rows.mul_((1 / self.scale[:, None]).to(rows)), Operator()
         coefficients = half_spectrum(rows)
         if self.gaps and coefficients[:, :, 0].real.sum().isnan():
+            rows = _whole_gaps(rows, self.is_complex)
             coefficients, operator = half_spectrum(_filled(rows)), Mask(~rows.isnan())
         parts = torch.view_as_real(coefficients)
         energy = 2 * torch.linalg.vector_norm(parts[:, :, 1:].flatten(2), dim=2).square().sum(1)

@@ -24,6 +24,11 @@ def phases(shifts: Tensor, d: int, count: int | None = None) -> Tensor:
     return torch.complex(angle.cos(), angle.sin())
 
 
+def nearest_sample(elements: Tensor, size: int, d: int) -> Tensor:
+    """The whole shift nearest to each of these ``elements`` of a grid of ``size`` around the row."""
+    return (2 * d * elements + size) // (2 * size) % d
+
+
 def shift(signals: Tensor, shifts: Tensor) -> Tensor:
     """``R(l) θ``: roll each signal ``(..., d)`` by its own shift ``(...)``; axes broadcast.
 

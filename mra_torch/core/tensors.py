@@ -45,6 +45,12 @@ def power(coefficients: Tensor) -> Tensor:
     return torch.addcmul(coefficients.real.square(), coefficients.imag, coefficients.imag)
 
 
+def add_at(index: Tensor, values: Tensor, size: int) -> Tensor:
+    """``(size,)``, float64: the sum of the ``values`` that have each ``index``."""
+    total = values.new_zeros(size, dtype=torch.float64)
+    return total.index_add_(0, index.flatten(), values.flatten().double())
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """``value`` with ``function`` applied to every tensor in its tuples and dataclasses."""
     if isinstance(value, Tensor):

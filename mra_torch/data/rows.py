@@ -21,8 +21,8 @@ T = TypeVar("T")
 # change of 1% in a variance.
 SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
 # If a smaller share of the rows has gaps, the sample leaves them out: masks are slower, and hide
-# the fine colour of the noise.
-FEW_GAPS = 0.05
+# the fine colour of the noise. So few rows can hardly be a class that the tests must see.
+FEW_GAPS = 0.005
 
 
 def sample_size(source: Source) -> int:

@@ -232,7 +232,7 @@ class Likelihood:
             fit = posterior.second * terms.energy.to(self.dtype)
             fit.addcmul_(posterior.first, terms.cross, value=-2)
             distance = posterior.precision * terms.norm + fit.sum((1, 2))
-            found.append((distance / terms.dimension, distance / terms.norm))
+            found.append((distance / terms.dimension.clamp_min(1), distance / (terms.norm + 1e-30)))
         mean, relative = map(torch.cat, zip(*found, strict=True))
         return mean, relative
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from mra_torch.core.devices import generator, normal
 from mra_torch.core.fourier import samples_of
+from mra_torch.core.shifts import nearest_sample
+from mra_torch.core.tensors import add_at
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.model import Batch, Innovations, Model
 
@@ -89,7 +91,7 @@ class Residuals:
     def positions(self) -> Tensor:
         """``(n, C, d)``: the nearest point of the signals ``(K, C, d)`` to each sample, as a flat index."""
         model, d, elements = self.model, self.model.d, self.model.reflections.elements
-        shifts = (2 * d * self.elements + model.group.size) // (2 * model.group.size)
+        shifts = nearest_sample(self.elements, model.group.size, d)
         points = torch.arange(d, device=model.device) - shifts[:, None]
         mirrored = points.new_tensor(elements)[self.variants % len(elements), :1] > 0
         points = points.where(~mirrored, model.row_length - 1 - points) % d
@@ -101,9 +103,7 @@ class Residuals:
     def by_position(self, values: Tensor) -> Tensor:
         """``values (n, C, d)``, added up at those points."""
         shape = torch.Size((len(self.model), *values.shape[1:]))
-        return torch.bincount(
-            self.positions.flatten(), values.flatten().double(), shape.numel()
-        ).view(shape)
+        return add_at(self.positions, values, shape.numel()).view(shape)
 
     def centred(self) -> tuple[Tensor, Tensor]:
         """The regular samples ``(n, C, d)``, less any baselines; and their means ``(n, C, 1)``."""

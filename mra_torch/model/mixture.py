@@ -97,6 +97,11 @@ class Model:
         return self.signals * frequency * (2j * math.pi / self.d)
 
     @property
+    def is_rotated(self) -> bool:
+        """Whether its channels are combinations of the rows'."""
+        return type(self.channel_noise) is not Channels
+
+    @property
     def frames(self) -> tuple[Frame, ...]:
         """Rows pass through these in order, on their way to the signals' coordinates."""
         return self.channel_noise, self.edges, self.outliers
@@ -126,7 +131,7 @@ class Model:
 
     def in_rows(self) -> Self:
         """The nearest model in the rows' own coordinates. Its signals are cut where they stand."""
-        if self.row_length == self.d and type(self.channel_noise) is Channels:
+        if self.row_length == self.d and not self.is_rotated:
             return self
         model = self.with_parts(lambda part: part.resized(self.d, self.row_length))
         dof = self.channel_noise.shown_variance(model.noise.dof, self.d) > 0

@@ -48,8 +48,8 @@ def scorer(model: Model) -> Score:
 
 
 def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, ...]:
-    """Labels, shifts, class probabilities, gains, and whether each row is mirrored."""
-    model, posterior = likelihood.model, likelihood.e_step(likelihood.terms(chunk))
+    """Labels, shifts, class probabilities, gains, and whether each row is mirrored, and has any sample."""
+    model, posterior = likelihood.model, likelihood.e_step(terms := likelihood.terms(chunk))
     by_variant = posterior.responsibilities.sum(2).unflatten(1, (len(model), -1))
     probabilities, rows = by_variant.sum(2), torch.arange(len(by_variant), device=model.device)
     labels = probabilities.argmax(1)
@@ -60,7 +60,7 @@ def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, ...]:
     if model.gain.scales_rows:
         gains *= posterior.first[best].sum(1) / within.sum(1) / posterior.precision
     shifts = model.edges.reported(model.group.estimate(within), model.d)
-    return labels, shifts, probabilities, gains, mirrored
+    return labels, shifts, probabilities, gains, mirrored, (terms.dimension > 0.5).expand(len(rows))
 
 
 def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> Assignment:
@@ -69,7 +69,8 @@ def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> 
     usable, classes = faults == 0, likelihood.model.num_classes
     batch = replace(batch, coefficients=torch.where(usable[:, None, None], batch.coefficients, 0))
     parts = [_classify(likelihood, part) for part in likelihood.chunks([batch])]
-    labels, shifts, probabilities, gains, mirrored = map(torch.cat, zip(*parts, strict=True))
+    labels, shifts, probabilities, gains, mirrored, seen = map(torch.cat, zip(*parts, strict=True))
+    usable &= seen
     kept = usable & (labels < classes)
     probabilities = probabilities[:, :classes].float().where(usable[:, None], 0)
     found = labels.where(kept, -1), basis.shift_values(shifts.where(kept, 0))

@@ -29,6 +29,7 @@ RESULT = (  # noqa: SIM905
     "spare decisions set_aside criteria notes count log_likelihood method stage finished misfit "
     "residual_variance"
 ).split()
+ABSENT = {"basis/gaps": False, "misfit": None, "residual_variance": None}  # from older files
 # Each saved name, and the field that holds it.
 MODEL = {"coefficients": "signals", "weights": "weights", "empty_classes": "empty_classes"}
 BASES = {basis.kind: basis for basis in (SampleBasis, PixelBasis)}
@@ -46,9 +47,7 @@ def _saved(owner: Any, schema: dict[str, str], prefix: str) -> dict[str, Any]:
 
 
 def _fields(saved: dict[str, Any], schema: dict[str, str], prefix: str) -> dict[str, Any]:
-    values = {
-        field: saved[prefix + name] for name, field in schema.items() if prefix + name in saved
-    }
+    values = {field: (ABSENT | saved)[prefix + name] for name, field in schema.items()}
     return {field: tuple(x) if isinstance(x, list) else x for field, x in values.items()}
 
 

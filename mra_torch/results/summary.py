@@ -14,9 +14,12 @@ from mra_torch.basis.base import Basis
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import FitError
 from mra_torch.core.tensors import moved, power
+from mra_torch.model import Model
 from mra_torch.results.result import Result
 from mra_torch.uncertainty.misfit import POOR, Misfit
 from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, WANTED_ERROR, Outcome
+
+NOTABLE = 0.7 * POOR  # Two findings of this size make a poor fit, so every such fit has a note.
 
 
 @dataclass(frozen=True)
@@ -60,19 +63,27 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
     return Estimate(signals, stderr, sigma, snr.clamp_max(1e30), float(error))
 
 
-def _misfit_notes(misfit: Misfit, by_likelihood: bool) -> list[str]:
+def _misfit_notes(misfit: Misfit, model: Model, method: str) -> list[str]:
     """What was seen that is large enough to mention, and what to try."""
-    more = "more classes (num_classes=auto)" + ("" if by_likelihood else ", or method=likelihood")
-    seen = {
+    advice = ["more classes (num_classes=auto)"]
+    if method != "likelihood":
+        advice.insert(0, "method=likelihood")
+    elif model.shift_distribution.kind == "learned" and model.row_length == model.d:
+        advice.append("edges=open if the rows are cut from a recording")
+    pattern = (
         f"Aligned rows vary about their class in a pattern that is not noise, by {misfit.pattern:.0%} "
-        f"of the signal. Try {more}; rows that are stretched or warped look the same.": misfit.pattern,
+        f"of the signal. Try {', or '.join(advice)}. Stretched or warped rows look the same."
+    )
+    saturation = (
         "The noise is squeezed at the signal's extremes, as if the rows were clipped, and about "
-        f"{misfit.saturation:.0%} of the signal may be cut off. Record with more range.": misfit.saturation,
-    }
-    return [note for note, size in seen.items() if size > 0.7 * POOR]
+        f"{misfit.saturation:.0%} of the signal may be cut off. Record with more range."
+    )
+    return [pattern] * (misfit.pattern > NOTABLE) + [saturation] * (misfit.saturation > NOTABLE)
 
 
-def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int, ...]) -> list[str]:
+def _notes(
+    outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int, ...], method: str
+) -> list[str]:
     notes = []
     if verdict == "no_signal":
         notes.append("Noise alone explains the data as well as these signals do; do not use them.")
@@ -87,7 +98,7 @@ def _notes(outcome: Outcome, verdict: str, needed: int | None, spare: tuple[int,
             f"bring the error to {WANTED_ERROR:.0%}."
         )
     if outcome.misfit is not None and verdict != "no_signal":
-        notes += _misfit_notes(outcome.misfit, outcome.log_likelihood is not None)
+        notes += _misfit_notes(outcome.misfit, outcome.model, method)
     if spare:
         listed = ", ".join(map(str, spare))
         which = f"Class {listed} is" if len(spare) == 1 else f"Classes {listed} are"
@@ -107,6 +118,7 @@ def summarise(
     stage: str,
     count: int,
     set_aside: dict[str, int],
+    gaps: bool = False,
 ) -> Result:
     """An outcome without errors gives an unfinished result."""
     model, finished, error = outcome.model, outcome.errors is not None, estimate.error
@@ -132,10 +144,15 @@ def summarise(
         return torch.cat([values, extra]).to(dtype)
 
     sigma = estimate.sigma if run.sigma is None else run.sigma
-    notes = _notes(outcome, verdict, needed, spare) if finished else []
+    notes = _notes(outcome, verdict, needed, spare, run.method) if finished else []
     if finished and run.sigma is not None and not isinstance(model.noise, GivenNoise):
         sigma = estimate.sigma
         notes.append("The noise is not white of the given σ in every row, so it was estimated.")
+    if finished and model.is_rotated and gaps:
+        notes.append(
+            "The channels share their noise, so a gap in one costs that sample in all. A row that "
+            "lacks a whole channel adds nothing, and gets no label."
+        )
     result = Result(
         signals=padded(estimate.signals, basis.flat(estimate.signals)),
         weights=padded(weights),

@@ -114,31 +114,22 @@ class Starts:
 
     def _in_noise(self, num_classes: int, previous: Model | None) -> Model:
         unknowns = num_classes * self.band.d * self.band.channels
-        has_moments = self.has_moments
-        fitted, explains = None, False
-        if has_moments and unknowns <= QUICK_MOMENT_FIT:
+        fitted, complete = None, False
+        if self.has_moments and unknowns <= QUICK_MOMENT_FIT:
             if self.rows.count > 2 * ROUGH_ROWS and apparent_snr(self.null) > ALIGNABLE_SNR:
                 fitted = self._by_moments(num_classes, lambda model: True, self._few)[0]
             if fitted is None or not _is_alignable(fitted):
-                fitted, explains = self._by_moments(num_classes, _is_alignable, self.rows)
+                fitted, complete = self._by_moments(num_classes, _is_alignable, self.rows)
         faint = fitted is not None and not _is_alignable(fitted)
-        if fitted is not None and faint and explains:
+        if fitted is not None and faint and complete:
             return fitted
         starts = [x for x in (fitted, previous) if x is not None]
         searched, generalises = self.by_search(num_classes, starts)
-        # With channels it takes far longer: too long if the search has had all rows, or if it
-        # would have to take shared noise for signal.
-        cheap = unknowns * self.band.channels <= SLOW_MOMENT_FIT
-        needed = (
-            self.rows.count > 2 * len(self.rows.sample)
-            and searched.channel_noise.kind == "independent"
-        )
-        if (
-            has_moments
-            and unknowns <= SLOW_MOMENT_FIT
-            and (cheap or needed)
-            and not (generalises or faint)
-        ):
+        # With channels the moment fit takes far longer: too long if the search has had all rows, or
+        # if it would have to take shared noise for signal.
+        needed = self.rows.count > 2 * len(self.rows.sample) and not searched.is_rotated
+        affordable = unknowns * (1 if needed else self.band.channels) <= SLOW_MOMENT_FIT
+        if self.has_moments and affordable and not (generalises or faint):
             fitted = self._by_moments(num_classes, lambda model: False, self.rows)[0]
         if fitted is None or generalises:
             return searched

@@ -30,9 +30,6 @@ def challenged(
         return search().improve(assumptions.loosened(model, pilot, classes), classes, hurdle)
 
     best, to_beat = start, None
-    for assumption in (x for x in assumptions.all if x.has_rivals):
-        if assumption.choice not in ("auto", assumption.decision(best)):
-            best, to_beat = improved(assumption.imposed(best, assumption.choice))
     # No rival can do much where aligned rows leave nothing but white noise.
     textbook = not (best.noise.memory or best.scales_rows) and best.row_snr.min() > ALIGNABLE_SNR
     explained = textbook and explains(best, pilot)
@@ -40,16 +37,15 @@ def challenged(
         for rival in assumptions.rivals(best, pilot):
             if to_beat is None:
                 to_beat = search().polish(assumptions.loosened(best, pilot, classes))[1]
-            hurdle = (
-                to_beat
-                + pilot_margin(best, pilot)
-                + DECISIVE
-                + assumptions.doubt(best, rival, len(pilot))
-            )
+            doubt = assumptions.doubt(best, rival, len(pilot))
+            hurdle = to_beat + pilot_margin(best, pilot) + DECISIVE + doubt
             trial, value = improved(rival, hurdle)
             if value > hurdle:
                 best, to_beat = trial, value
                 break
         else:
             break
+    for assumption in (x for x in assumptions.all if x.has_rivals):
+        if assumption.choice not in ("auto", assumption.decision(best)):
+            best = improved(assumption.imposed(best, assumption.choice))[0]
     return start if best is start else assumptions.tightened(best, pilot)

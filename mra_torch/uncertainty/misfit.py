@@ -13,10 +13,10 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.core.fourier import half_spectrum, samples_of
 from mra_torch.core.shifts import degrees_of_freedom
-from mra_torch.core.tensors import power
+from mra_torch.core.tensors import add_at, power
 from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
-from mra_torch.model import Batch, Channels, Model
+from mra_torch.model import Batch, Model
 
 # A pattern of relative size s is taken as an error of this many s. The true error can reach s, which
 # is then two thirds of the three deviations that the verdict promises.
@@ -26,6 +26,7 @@ POOR = 0.2  # the size from which the signals are a poor summary of their rows
 FEWEST_ROWS, SHARE_OF_ROWS, MOST_VALUES = 2000, 1 / 64, 1 << 19
 SAMPLE_VALUES = 1 << 15  # of those, for the variances by sample and by level
 TRIPLE_FREQUENCIES = 32  # the lowest, which make 256 triples
+TIE = 1e-5  # of a channel's range: values so close are one, but for the rounding of float32
 LEVELS = 16  # bins of the fitted value, in each of which the noise is measured
 QUIET = 0.8  # Noise with less than this share of its variance has been squeezed.
 
@@ -103,11 +104,15 @@ def _at_rails(model: Model, rows: Batch) -> Tensor:
     low, high = samples.amin((0, 2), True), samples.amax((0, 2), True)
     found = torch.zeros_like(samples, dtype=torch.bool)
     for distance in (samples - low, high - samples):
-        at, near = (distance < share * (high - low) for share in (1e-5, 0.05))
+        at, near = (distance < share * (high - low) for share in (TIE, 0.05))
         counts = at.sum((0, 2), True)
         others = near.sum((0, 2), True) - counts  # Counts of a few levels have none.
         found |= at & (counts > others / 2 + 10) & (others > 0)
-    found = found if type(model.channel_noise) is Channels else found.float().mean(1, True)
+    # Without noise, a signal's own extremes recur in every row.
+    found &= model.shown_variance(model.noise.variance)[:, 1:].mean(1, True).sqrt() > 50 * TIE * (
+        high - low
+    )
+    found = found.float().mean(1, True) if model.is_rotated else found
     return torch.nn.functional.pad(found.float(), (0, model.d - model.row_length))
 
 
@@ -128,9 +133,9 @@ def _saturation(residuals: Residuals, at_rails: Tensor) -> Tensor:
         scaled = (values - low.to(values)) * (LEVELS / (high - low + 1e-30)).to(values)
         return scaled.clamp_(0, LEVELS - 1).long() + first
 
-    index, regular = bins(fitted).flatten(), residuals.regular.to(samples)
+    index, regular = bins(fitted), residuals.regular.to(samples)
     counts, squares, clipped = (
-        torch.bincount(index, x.flatten(), LEVELS * model.channels).view(-1, LEVELS).double()
+        add_at(index, x, LEVELS * model.channels).view(-1, LEVELS)
         for x in (regular, samples.square(), regular * at_rails)
     )
     counts = counts + 1e-9

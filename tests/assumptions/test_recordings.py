@@ -19,12 +19,13 @@ SHARED = {"channel_noise": "correlated", "noise": "coloured"}
     ("flaws", "decided", "factor"),
     [
         ({"jitter": 8}, OPEN, 1.6),
+        ({"jitter": 6, "negated": 0.5}, OPEN | {"gain": "signed"}, 1.6),
         ({"negated": 0.5}, {"gain": "signed"}, 1.6),
         ({"mirrored": 0.5}, {"mirror": "together"}, 1.6),
         ({"gaps": 0.3}, {}, 1.6),
         ({"padding": 0.4, "noise_correlation": 0.6}, {"noise": "coloured"}, 1.6),
         ({"spikes": 0.01}, {"outliers": "samples"}, 1.6),
-        ({"noise_tails": 1}, {"outliers": "samples"}, 2.5),
+        ({"noise_tails": 2}, {"outliers": "samples"}, 2.5),
         ({"channel_correlation": 0.9, "noise_correlation": 0.8}, SHARED, 1.6),
         ({"jitter": 5, "mirrored": 0.3, "gaps": 0.1}, OPEN | {"mirror": "together"}, 1.6),
     ],
@@ -91,6 +92,33 @@ def test_a_few_rows_with_nan_are_used_by_the_likelihood_and_set_aside_by_moments
         assert (result.count, result.set_aside["not_finite"]) == (1000 - aside, aside)
         assert (result.assign(rows).labels == -1).sum() == aside
         assert error(result.signals, signals) < 0.04
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "em", "edges": "open"}])
+def test_clean_windows_on_a_slope_are_not_aligned_by_their_ends(options):
+    times = torch.arange(32.0)
+    signal = (3 * (-((times - 14) ** 2) / 8).exp() + times / 10)[None]
+    result = mra.recover(mra.simulate(signal, 400, 0.3, jitter=5).observations, 1, **options)
+    assert result.decisions["edges"] == "open"
+    assert true_error(result, signal, jitter=5) < 0.05
+
+
+def test_a_lead_that_comes_off_in_shared_noise_costs_only_its_rows():
+    signals = torch.randn(2, 5, 24)
+    rows = mra.simulate(signals, 600, 1.5, channel_correlation=0.95).observations
+    rows[::4, 2], rows[:, 4] = torch.nan, torch.nan
+    result = mra.recover(rows, 2)
+    assert (result.decisions["channel_noise"], result.verdict) == ("correlated", "ok")
+    assert error(result.signals[:, :4], signals[:, :4]) < 0.16
+    assert torch.equal(result.assign(rows).labels < 0, torch.arange(600) % 4 == 0)
+    assert any("lacks a whole channel" in note for note in result.notes)
+
+
+def test_a_complex_nan_is_a_gap_in_both_parts():
+    signal = torch.randn(1, 24, dtype=torch.complex64)
+    rows = mra.simulate(signal, 1000, 0.3).observations.numpy()
+    rows[np.random.default_rng(0).random(rows.shape) < 0.2] = np.nan
+    assert mra.match(mra.recover(rows, 1).signals, signal).error < 0.025
 
 
 def test_methods_refuse_what_they_cannot_model():

@@ -63,6 +63,12 @@ def test_modelled_rows_leave_only_noise(flaws):
     assert torch.allclose(result.residual_variance, torch.ones(1, 40).double(), atol=0.25)
 
 
+@pytest.mark.parametrize("sigma", [0, 1e-5])
+def test_noiseless_rows_are_not_taken_for_clipped(sigma):
+    result = mra.recover(mra.simulate(SIGNALS[:1], 200, sigma).observations, 1)
+    assert (result.verdict, result.predicted_error < 1e-4) == ("ok", True)
+
+
 def test_counts_are_not_taken_for_clipped():
     rates = 30 + 27 * torch.cos(torch.arange(32) * torch.pi / 16) ** 3
     result = mra.recover(torch.poisson(mra.simulate(rates, 3000, 0).observations), 1)
