@@ -96,7 +96,7 @@ def judged(seed, device):
 
 def verdicts(device):
     """Random signals, sizes, noise and flaws. `ok` is broken if the true error is over 3 predicted."""
-    runs = [judged(seed, device) for seed in range(5000, 5000 + RUNS)]
+    runs = [judged(seed, device) for seed in range(7000, 7000 + RUNS)]
     for name, modelled in (("the model has", True), ("the model lacks", False)):
         found = [
             (result, error) for result, error, lacking in runs if (lacking is None) == modelled

@@ -44,10 +44,8 @@ def estimated(residuals: Residuals, seed: int) -> AutoregressiveNoise:
     runs = (runs * whole).transpose(0, 1).flatten(1, 2)
     # A few imagined runs of white noise keep the fit stable, and the spectrum within float32.
     count = whole.sum((0, 2))[..., None]
-    white = (samples.double().square().sum((0, 2)) / regular.sum((0, 2)).clamp_min(1))[
-        :, None, None
-    ]
-    ridge = (white + NOISE_FLOOR) * (0.01 + 1e-6 * count + 10 * (count < 100))
+    white = samples.double().square().sum((0, 2)) / regular.sum((0, 2)).clamp_min(1)
+    ridge = (white[:, None, None] + NOISE_FLOOR) * (0.01 + 1e-6 * count + 10 * (count < 100))
     lags = torch.arange(order + 1, device=model.device)
     gram = (runs.mT @ runs + ridge * (lags[:, None] == lags)) / (count + 10 * (count < 100))
     taps = torch.linalg.inv_ex(torch.linalg.cholesky_ex(gram)[0])[0][:, -1]

@@ -35,9 +35,7 @@ class Assumption(ABC):
     words: ClassVar[dict[str, str]]  # each value of the option, the textbook's first, in words
     parts: ClassVar[tuple[type[Part], ...]] = ()  # those that it brings
     reported: ClassVar[bool] = True  # in ``result.decisions``
-    has_rivals: ClassVar[bool] = (
-        False  # searches begin with the textbook's value, and `rivals` follow
-    )
+    has_rivals: ClassVar[bool] = False  # searches begin with the textbook's value
     needs_rows: ClassVar[bool] = False  # relaxing it changes the invariants
 
     choices: Mapping[str, str]  # the user's, by option

@@ -89,16 +89,14 @@ def closed(model: Model) -> Model:
 def _with_shifts(model: Model, rows: Batch) -> Model:
     """With the distribution of the shifts of ``rows``, about their mean."""
     shares = counts_by_sample(statistics([rows], model).responsibilities, model.d) + 1e-3
-    return centred(
-        replace(model, shift_distribution=LearnedDistribution(shares / shares.sum(1, True)))
-    )
+    distribution = LearnedDistribution(shares / shares.sum(1, True))
+    return centred(replace(model, shift_distribution=distribution))
 
 
 def _span(model: Model, outside: float) -> int:
     """The samples between the shifts that leave this share of the rows on either side."""
-    below = (
-        (model.weights @ model.shift_distribution.by_sample(model.d)).roll(model.d // 2).cumsum(0)
-    )
+    shares = model.weights @ model.shift_distribution.by_sample(model.d)
+    below = shares.roll(model.d // 2).cumsum(0)
     return int(((below > outside) & (below < 1 - outside)).sum())
 
 
@@ -126,11 +124,9 @@ def _opened(model: Model) -> Model:
     while not is_fast(length):
         length += 2
     samples = samples_of(model.signals, d)
-    ends = (
-        x.expand(-1, -1, (length - d + i) // 2)
-        for i, x in enumerate([samples[..., -1:], samples[..., :1]])
-    )
-    signals, edges = half_spectrum(torch.cat([samples, *ends], 2)), OpenEdges(d)
+    after = samples[..., -1:].expand(-1, -1, (length - d) // 2)
+    before = samples[..., :1].expand(-1, -1, (length - d + 1) // 2)
+    signals, edges = half_spectrum(torch.cat([samples, after, before], 2)), OpenEdges(d)
     return model.with_parts(lambda x: x.resized(d, length), signals=signals, edges=edges)
 
 
@@ -146,11 +142,9 @@ class CyclicEdges(Assumption):
     def imposed(self, model: Model, value: str) -> Model:
         if value == self.decision(model):
             return model
-        return (
-            closed(model)
-            if value == "cyclic"
-            else _opened(_with_shifts(model, self.rows.sample[:TEST_ROWS]))
-        )
+        if value == "cyclic":
+            return closed(model)
+        return _opened(_with_shifts(model, self.rows.sample[:TEST_ROWS]))
 
     @cached_property
     def _uneven(self) -> bool:
@@ -160,11 +154,8 @@ class CyclicEdges(Assumption):
         """A cyclic ``model`` with its rows' shifts, if those stay near one place as a window's do."""
         # Unless signs cancel it, the signal then shows in the mean row.
         hinted = self._uneven or reflects(model, SIGN)
-        if (
-            isinstance(model.edges, OpenEdges)
-            or not hinted
-            or self.choices["shift_distribution"] == "uniform"
-        ):
+        uniform = self.choices["shift_distribution"] == "uniform"
+        if isinstance(model.edges, OpenEdges) or uniform or not hinted:
             return None
         cyclic = _with_shifts(model, rows[:TEST_ROWS])
         return cyclic if _span(cyclic, 0.1) <= WIDEST_SPAN * model.d else None
@@ -192,7 +183,6 @@ class CyclicEdges(Assumption):
 
     def tested(self, fit: Fit) -> Revision | None:
         rows = self.rows.sample[: 4 * TEST_ROWS]
-        cyclic = self._clustered(fit.estimate, rows)
-        return (
-            None if cyclic is None else Revision.by_value(fit, self._opened_if_better(cyclic, rows))
-        )
+        if (cyclic := self._clustered(fit.estimate, rows)) is None:
+            return None
+        return Revision.by_value(fit, self._opened_if_better(cyclic, rows))

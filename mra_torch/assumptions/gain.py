@@ -93,11 +93,8 @@ class EqualGain(Assumption):
         found = reflections.rivals(model, SIGN, pilot, self.null)
         # Classes that differ in strength alone are what a search without gains would make.
         varied = self._varied(model, pilot[:TEST_ROWS]) if model.gain.kind == "equal" else None
-        return (
-            [*found, varied[0]]
-            if varied and varied[1] > SPLITTING_NATS + doubt(model, self.null, 1)
-            else found
-        )
+        least = SPLITTING_NATS + doubt(model, self.null, 1)
+        return [*found, varied[0]] if varied and varied[1] > least else found
 
     def tested(self, fit: Fit) -> Revision | None:
         if self.choice == "auto" and (signed := reflections.tested(fit, SIGN, self.rows.sample)):

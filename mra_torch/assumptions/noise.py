@@ -153,9 +153,10 @@ class WhiteNoise(Assumption):
         residuals, old = Residuals.of(model, rows, self.seed), model.noise
         rivals = Noise.like(old), autoregression.estimated(residuals, self.seed), old
         white, coloured, now = (autoregression.nats_per_value(residuals, x) for x in rivals)
-        least = (
-            LEAST_EFFECT + price(autoregression.ORDER * model.channels) / residuals.regular.sum()
+        by_chance = price(autoregression.ORDER * model.channels) / float(
+            residuals.regular.sum() + 1
         )
+        least = LEAST_EFFECT + by_chance
         if self.choice == "auto" and coloured - white < least / (1 + bool(old.memory)):
             return (replace(model, noise=rivals[0]), 0.0) if old.memory else None
         return (replace(model, noise=rivals[1]), coloured - now) if coloured - now > least else None

@@ -99,9 +99,7 @@ def _evened(residuals: Residuals) -> Residuals:
     counts = residuals.by_position(present) + 1e-9
     excess = residuals.by_position(logs) / counts
     # The log of a squared normal has a deviation of 2.2.
-    excess = (excess - excess[counts > counts.mean() / 2].median() - 2.2 / counts.sqrt()).clamp_min(
-        0
-    )
+    excess -= excess[counts > counts.mean() / 2].median() + 2.2 / counts.sqrt()
     excess = excess * (excess * counts.sqrt() > 2 * 2.2)
     scale = (excess / -2).exp().flatten().to(logs)[residuals.positions]
     return replace(residuals, whitened=residuals.whitened * scale)
@@ -180,9 +178,8 @@ class NoOutliers(Assumption):
             return []
         # From nothing, since spikes pass for loud rows and make classes of their own.
         empty = replace(model.select([0]), row_noise=RowNoise(), noise=Noise.like(model.noise))
-        return [
-            self.retuned(replace(empty, signals=0 * empty.signals, outliers=FIRST_GUESS), pilot)
-        ]
+        empty = replace(empty, signals=0 * empty.signals, outliers=FIRST_GUESS)
+        return [self.retuned(empty, pilot)]
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
         revised = self._revised(model, pilot, forced=True) if model.outliers.rounds else None

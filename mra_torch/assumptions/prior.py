@@ -83,9 +83,8 @@ class PowerLawPrior(Prior):
 
     def resized(self, old: int, new: int) -> Self:
         """To be learnt again."""
-        return type(self)(
-            self.variance.new_full((*self.variance.shape[:2], new // 2 + 1), torch.inf)
-        )
+        shape = *self.variance.shape[:2], new // 2 + 1
+        return type(self)(self.variance.new_full(shape, torch.inf))
 
 
 class FlatPrior(Assumption):

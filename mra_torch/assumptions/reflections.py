@@ -53,17 +53,15 @@ class Reflected(Reflections):
         return list(product(mirrors, signs))
 
     def variants(self, signals: Tensor, d: int, row_length: int) -> Tensor:
-        return torch.stack([reflect(signals, *x, d, row_length) for x in self.elements], 1).flatten(
-            0, 1
-        )
+        reflected = [reflect(signals, *x, d, row_length) for x in self.elements]
+        return torch.stack(reflected, 1).flatten(0, 1)
 
     def log_prior(self, of_classes: Tensor) -> Tensor:
         shifts = [
             _backwards(of_classes) if mirrored else of_classes for mirrored, _ in self.elements
         ]
-        return (torch.stack(shifts, 1) + self.probabilities.flatten(1).log()[..., None]).flatten(
-            0, 1
-        )
+        shares = self.probabilities.flatten(1)[..., None]
+        return (torch.stack(shifts, 1) + shares.log()).flatten(0, 1)
 
     def folded(self, stats: Statistics, d: int, row_length: int) -> Statistics:
         def apart(values: Tensor) -> Tensor:
@@ -74,13 +72,8 @@ class Reflected(Reflections):
         back = [(_backwards(p) if x[0] else p, reflect(r, *x, d, row_length)) for p, r, x in pairs]
         shifts, residual = (torch.stack(x).sum(0) for x in zip(*back, strict=True))
         curvature = apart(stats.curvature).sum(2)
-        return replace(
-            stats,
-            responsibilities=shifts,
-            variants=cells.sum(3),
-            residual=residual,
-            curvature=curvature,
-        )
+        stats = replace(stats, responsibilities=shifts, variants=cells.sum(3))
+        return replace(stats, residual=residual, curvature=curvature)
 
     @property
     def num_parameters(self) -> int:
@@ -125,30 +118,21 @@ def upright(model: Model) -> Model:
         if shares.shape[axis] == 2:
             turned = (shares.sum(3 - axis)[:, 1] > 0.5)[:, None, None]
             reflected = reflect(signals, axis == MIRROR, axis == SIGN, model.d, model.row_length)
-            signals, shares = (
-                reflected.where(turned, signals),
-                shares.flip(axis).where(turned, shares),
-            )
+            signals = reflected.where(turned, signals)
+            shares = shares.flip(axis).where(turned, shares)
             if axis == MIRROR and isinstance(distribution, LearnedDistribution):
                 shifts = distribution.probabilities
                 distribution = LearnedDistribution(_backwards(shifts).where(turned[:, 0], shifts))
-            model = replace(
-                model,
-                signals=signals,
-                reflections=Reflected(shares),
-                shift_distribution=distribution,
-            )
-    return model
+            model = replace(model, signals=signals, reflections=Reflected(shares))
+    return replace(model, shift_distribution=distribution)
 
 
 def evidence(model: Model, axis: int, rows: Batch) -> tuple[float, float]:
     """At its present signals: the share of ``rows`` that are reflected, and the nats owed to that."""
     plain = with_reflection(model, axis, False)
     both = with_reflection(plain, axis, True)
-    shares = (
-        Likelihood(both).by_class(rows, variants=True).view(len(rows), *_probabilities(both).shape)
-    )
-    ratios = shares.sum((1, 4 - axis))
+    shares = Likelihood(both).by_class(rows, variants=True)
+    ratios = shares.view(len(rows), *_probabilities(both).shape).sum((1, 4 - axis))
     share = ratios.new_tensor(0.5)
     for _ in range(6):
         share = (share * ratios[:, 1] / torch.lerp(ratios[:, 0], ratios[:, 1], share)).mean()
@@ -162,17 +146,14 @@ def evidence(model: Model, axis: int, rows: Batch) -> tuple[float, float]:
 def rivals(model: Model, axis: int, pilot: Batch, null: Model) -> list[Model]:
     """``model`` with the reflection, unless the rows are plainly without it, or cannot be aligned."""
     # A fit that lacks the reflection may have passed its signal off as the noise's colour.
-    if (
-        reflects(model, axis)
-        or max(float(model.row_snr.max()), *map(apparent_snr, (null, model))) < ALIGNABLE_SNR
-    ):
+    snr = max(float(model.row_snr.max()), apparent_snr(null), apparent_snr(model))
+    if reflects(model, axis) or snr < ALIGNABLE_SNR:
         return []
     share, nats = evidence(model, axis, pilot[:SHARE_ROWS])
     # Classes that leave next to nothing of smooth rows have absorbed no reflection.
     close = takes_shapes(model, null) and float(model.row_snr.min()) > CLOSE_FIT * model.dimension
-    wanted = (share > LARGE_SHARE and not close) or nats > DECISIVE + doubt(
-        model, null, len(pilot[:SHARE_ROWS])
-    )
+    least = DECISIVE + doubt(model, null, len(pilot[:SHARE_ROWS]))
+    wanted = (share > LARGE_SHARE and not close) or nats > least
     return [with_reflection(model, axis, True)] * wanted
 
 

@@ -111,13 +111,10 @@ class EqualRowNoise(Assumption):
             return model
         residuals = Residuals.of(model, self.rows.sample[: 2 * TEST_ROWS], self.seed)
         values = residuals.centred()[0] * residuals.levels * residuals.signs
-        counts, sums, squares = map(
-            residuals.by_position, (residuals.regular, values, values.square())
-        )
-        counts = counts.clamp_min(FEWEST_ROWS)
-        chance = (squares / counts).sum((1, 2), True) / (sums.square() / counts + 1e-300).sum(
-            (1, 2), True
-        )
+        sums, squares = residuals.by_position(values), residuals.by_position(values.square())
+        counts = residuals.by_position(residuals.regular).clamp_min(FEWEST_ROWS)
+        seen = (sums.square() / counts + 1e-300).sum((1, 2), True)
+        chance = (squares / counts).sum((1, 2), True) / seen
         step = half_spectrum(sums / counts * (1 - SURELY * chance).clamp_min(0))
         step[model.num_classes :] = 0
         return replace(model, signals=model.signals + step * (model.noise.dof > 0))

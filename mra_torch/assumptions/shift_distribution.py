@@ -128,11 +128,8 @@ class UniformShifts(Assumption):
         if not isinstance(model.shift_distribution, LearnedDistribution):
             return model
         faint = float(model.weights @ model.row_snr) < ALIGNABLE_SNR
-        kind = (
-            CoupledDistribution
-            if faint and len(model) * model.d <= MOST_COUPLED
-            else LearnedDistribution
-        )
+        coupled = faint and len(model) * model.d <= MOST_COUPLED
+        kind = CoupledDistribution if coupled else LearnedDistribution
         return replace(model, shift_distribution=kind(model.shift_distribution.probabilities))
 
     def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:

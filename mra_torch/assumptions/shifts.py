@@ -194,10 +194,8 @@ class WholeShifts(Assumption):
             rival, handicap = snapped(model, fit.stats.responsibilities), -FRACTIONAL_NATS
         elif points_needed(model.d, model.signals, model.noise.precision, FIT_POINTS) < model.d / 2:
             return None  # The samples are already twice as fine as the posterior.
-        elif (
-            not model.masks(self.rows.sample) and self._surely_whole
-        ):  # Gaps have such triples too.
-            return None
+        elif not model.masks(self.rows.sample) and self._surely_whole:
+            return None  # Gaps and spikes would have such triples of their own.
         else:
             rival, handicap = fractional(model, TEST_POINTS), FRACTIONAL_NATS
         gain = self.rows.total(statistics, rival).log_likelihood - fit.stats.log_likelihood
@@ -216,8 +214,5 @@ class WholeShifts(Assumption):
         model = self._distribution.screened(fractional(model, TEST_POINTS))
         whole = snapped(model, statistics([pilot[:TEST_ROWS]], model).responsibilities)
         (whole, to_beat), (model, value) = (pilot_em(x, pilot, range(1, 4)) for x in (whole, model))
-        return (
-            model
-            if value > to_beat + FRACTIONAL_NATS + doubt(model, self.null, len(pilot))
-            else whole
-        )
+        least = FRACTIONAL_NATS + doubt(model, self.null, len(pilot))
+        return model if value > to_beat + least else whole

@@ -22,11 +22,8 @@ LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of 
 
 def _whole_gaps(rows: Tensor, is_complex: bool) -> Tensor:
     """NumPy leaves a zero imaginary part beside a NaN."""
-    return (
-        rows.masked_fill(rows.isnan().roll(rows.shape[1] // 2, 1), torch.nan)
-        if is_complex
-        else rows
-    )
+    other_part = rows.isnan().roll(rows.shape[1] // 2, 1)
+    return rows.masked_fill(other_part, torch.nan) if is_complex else rows
 
 
 def _filled(rows: Tensor) -> Tensor:
@@ -71,11 +68,8 @@ class SampleBasis(Basis):
         found = []
         for part in sample.split(CALIBRATION_ROWS):
             rows = as_channels(part).double()
-            rows = (
-                _filled(_whole_gaps(rows, sample.is_complex()))
-                if gaps and rows.sum().isnan()
-                else rows
-            )
+            if gaps and rows.sum().isnan():
+                rows = _filled(_whole_gaps(rows, sample.is_complex()))
             spread = (rows.amax(2) - rows.amin(2)).sum(1)
             found.append(rows[(spread > 0) & (spread < math.inf)])
             if sum(map(len, found)) > CALIBRATION_ROWS // 2:

@@ -91,10 +91,8 @@ class Likelihood:
     def project(self, batch: Batch) -> Projection:
         model = self.model
         batch = model.read(Batch(batch.coefficients.to(self.complex), batch.operator))
-        rows, operator = (
-            batch.coefficients,
-            batch.operator.bound(model.group, model.noise, self.dtype),
-        )
+        rows = batch.coefficients
+        operator = batch.operator.bound(model.group, model.noise, self.dtype)
         if model.outliers.rounds:
             assert isinstance(operator, Innovations)
             operator = self._reweighted(rows, operator)
@@ -187,25 +185,16 @@ class Likelihood:
         shares = operator.observed(model.noise)
         observed = (count[:, None] * (shares if per_row else shares.mean(0)))[..., None]
         posterior = log_likelihood, responsibilities, responsibilities[..., :0], moments
-        stats = Statistics(
-            count, *posterior, residual, curvature.expand(residual.shape), power, observed
-        )
+        curvature = curvature.expand(residual.shape)
+        stats = Statistics(count, *posterior, residual, curvature, power, observed)
         return model.reflections.folded(stats, model.d, model.row_length)
 
     def summed(self, pairs: Iterable[tuple[Projection, Posterior]]) -> Statistics:
         """The statistics of any number of chunks: float32 inside one, and float64 across them."""
         zeros = self.model.weights.new_zeros
         one, cells = zeros(1), zeros((1, *self.log_prior.shape))
-        plain = [
-            one,
-            cells,
-            one,
-            one,
-            cells,
-            cells,
-            0 * self.signals[None],
-            zeros(len(self.precision)),
-        ]
+        aligned, squares = 0 * self.signals[None], zeros(len(self.precision))
+        plain = [one, cells, one, one, cells, cells, aligned, squares]
         others: list[Statistics] = []  # the total of any rows with operators
         for chunk, posterior in pairs:
             sums = self._sums(chunk, posterior, per_row=False)

@@ -59,9 +59,8 @@ class Fit:
         value = (signals * torch.view_as_real(model.signals)).sum() / 2
         shares = parameters.shift_probabilities(model)
         shifts.copy_(CLASS_PSEUDOCOUNT * (1 - shares.shape[1] * shares))
-        return value + CLASS_PSEUDOCOUNT * (
-            model.weights.log().sum() + shares.log().sum()
-        ), gradient
+        logs = model.weights.log().sum() + shares.log().sum()
+        return value + CLASS_PSEUDOCOUNT * logs, gradient
 
     @cached_property
     def objective(self) -> float:

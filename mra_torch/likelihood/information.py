@@ -175,9 +175,8 @@ def _for_hidden_samples(model: Model, block: Tensor) -> Tensor | float:
     if coverage is None:
         return 0.0
     count = int((block < 2 * model.signals.numel()).sum())
-    classes, channels, frequencies, parts = torch.unravel_index(
-        block[:count], (*model.signals.shape, 2)
-    )
+    shape = *model.signals.shape, 2
+    classes, channels, frequencies, parts = torch.unravel_index(block[:count], shape)
     units = model.signals.new_zeros((count, model.signals.shape[-1]))
     values = model.noise.whitening[channels, frequencies] * torch.where(parts > 0, 1j, 1)
     waves = samples_of(units.scatter_(1, frequencies[:, None], values[:, None].to(units)), model.d)

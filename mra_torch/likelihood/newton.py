@@ -65,12 +65,8 @@ def is_stale(fit: Fit) -> bool:
     moved = (power(new.signals - old.signals) * new.noise.precision)[..., 1:].sum((1, 2))
     ratios = new.weights / old.weights, new.noise.variance / old.noise.variance
     changes = sum(x.log().abs().max() for x in ratios)
-    changes += (
-        (parameters.shift_probabilities(new) - parameters.shift_probabilities(old))
-        .abs()
-        .sum(1)
-        .max()
-    )
+    shifts = parameters.shift_probabilities(new) - parameters.shift_probabilities(old)
+    changes += shifts.abs().sum(1).max()
     return bool((moved > STALE**2 * old.row_snr).any() | (changes > 3 * STALE))
 
 

@@ -57,10 +57,8 @@ def gradient(model: Model, stats: Statistics) -> Tensor:
     precision, dof = model.noise.precision.to(dtype), model.noise.dof.to(dtype)
     spectrum = (stats.residual_power * precision - stats.observed.to(dtype) * dof) / 2
     logits = stats.responsibilities.sum(-1) - stats.count[..., None] * model.weights.to(dtype)
-    signals, shifts = (
-        torch.view_as_real(stats.residual * precision),
-        model.shift_distribution.score(stats),
-    )
+    signals = torch.view_as_real(stats.residual * precision)
+    shifts = model.shift_distribution.score(stats)
     return Entries(signals, logits, spectrum.sum(-1), spectrum, shifts).joined()
 
 
@@ -68,9 +66,8 @@ def complete_information(model: Model) -> Tensor:
     """The Fisher information of one row whose class and shift are known; it is diagonal."""
     signals, dof = model.weights[:, None, None] * model.noise.precision, model.noise.dof
     signals, shifts = signals[..., None].expand(-1, -1, -1, 2), shift_probabilities(model)
-    return Entries(
-        signals, model.weights, dof.sum(1) / 2, dof / 2, model.weights[:, None] * shifts
-    ).joined()
+    shifts = model.weights[:, None] * shifts
+    return Entries(signals, model.weights, dof.sum(1) / 2, dof / 2, shifts).joined()
 
 
 def free(model: Model) -> Tensor:
@@ -97,8 +94,5 @@ def stepped(model: Model, step: Tensor) -> Model:
 def safe_share(model: Model, step: Tensor) -> float:
     """The share of ``step`` that changes no probability or variance more than fourfold."""
     shifts = shift_probabilities(model).numel()
-    logs, relative = (
-        step[2 * model.signals.numel() : len(step) - shifts],
-        step[len(step) - shifts :],
-    )
+    logs, relative = step[2 * model.signals.numel() :].tensor_split([-shifts or len(step)])
     return 1 / max(1.0, float(torch.cat([logs.abs() / math.log(4), relative / -0.75]).max()))

@@ -35,9 +35,8 @@ def patterns(residuals: Residuals) -> Tensor:
     scatter = (1 + ratio.sqrt()) ** (4 / 3) * (ratio + 1e-9) ** (-1 / 6) * counts ** (-2 / 3)
     edge = (1 + ratio.sqrt()) ** 2 + DEVIATIONS * scatter
     modes = model.signals.new_zeros((len(model), 0, *noise.dof.shape))
-    if not torch.linalg.cholesky_ex(torch.diag_embed(edge.expand(-1, width)) - covariances)[
-        1
-    ].any():
+    beyond = torch.linalg.cholesky_ex(torch.diag_embed(edge.expand(-1, width)) - covariances).info
+    if not beyond.any():  # which is far quicker to learn than the eigenvalues
         return modes
     eigenvalues, vectors = torch.linalg.eigh(covariances)
     # A true variance of 1 + s shows as (1 + s) (1 + ratio / s).
@@ -48,9 +47,8 @@ def patterns(residuals: Residuals) -> Tensor:
     found = torch.view_as_complex(parts.unflatten(2, (-1, 2)).contiguous()) / root
     # Strong coefficients stand for the others, which were not looked at.
     others = (strength.sum() / strength[chosen].sum()).sqrt()
-    modes = modes.new_zeros((len(model), kept, len(strength))).index_copy_(
-        2, chosen, found * others
-    )
+    modes = modes.new_zeros((len(model), kept, len(strength)))
+    modes.index_copy_(2, chosen, found * others)
     return modes.unflatten(2, noise.dof.shape) * noise.variance.sqrt()
 
 

@@ -28,6 +28,7 @@ class Residuals:
     whitened: Tensor  # (n, C, d): 0 at the gaps
     weights: Tensor  # (n, C, d): 0 at the gaps, and small at outliers
     levels: Tensor  # (n, 1, 1): what each row was divided by
+    gains: Tensor  # (n, 1, 1): without their signs
     variants: Tensor  # (n,): the class and its reflection
     elements: Tensor  # (n,): the shift
 
@@ -44,17 +45,16 @@ class Residuals:
             root = torch.ones_like(edges[:, 0]) if precision is None else precision[index].sqrt()
             root = root[:, None, None]
             fitted = model.group.act(likelihood.signals.to(chunk.seen)[variants], elements)
+            gains = torch.ones_like(root)
             if gain is not None:
                 mean, variance = (x.expand_as(logits)[index][:, None, None] for x in gain)
-                fitted *= mean + variance.sqrt() / root * normal(mean.shape, random, model.device)
+                gains = mean + variance.sqrt() / root * normal(mean.shape, random, model.device)
+                fitted *= gains
             operator, left = chunk.operator, (chunk.seen - chunk.operator.forward(fitted)) * root
             whitened = operator.whitened(left, model.group, model.noise)
-            weights = (
-                operator.weights if isinstance(operator, Innovations) else whitened.new_ones(())
-            )
-            found.append(
-                (left, fitted, whitened, weights.expand_as(whitened), 1 / root, variants, elements)
-            )
+            weights = operator.weights if isinstance(operator, Innovations) else root.new_ones(())
+            weights = weights.expand_as(whitened)
+            found.append((left, fitted, whitened, weights, 1 / root, gains, variants, elements))
         return cls(model, *map(torch.cat, zip(*found, strict=True)))
 
     def first(self, count: int) -> "Residuals":
@@ -83,9 +83,8 @@ class Residuals:
         if count == 1:
             return back
         first = count * torch.arange(len(back), device=model.device)
-        return model.reflections.variants(back, model.d, model.row_length)[
-            first + self.variants % count
-        ]
+        variants = model.reflections.variants(back, model.d, model.row_length)
+        return variants[first + self.variants % count]
 
     @cached_property
     def positions(self) -> Tensor:
@@ -95,9 +94,8 @@ class Residuals:
         points = torch.arange(d, device=model.device) - shifts[:, None]
         mirrored = points.new_tensor(elements)[self.variants % len(elements), :1] > 0
         points = points.where(~mirrored, model.row_length - 1 - points) % d
-        first = self.labels[:, None] * model.channels + torch.arange(
-            model.channels, device=model.device
-        )
+        channels = torch.arange(model.channels, device=model.device)
+        first = self.labels[:, None] * model.channels + channels
         return d * first[..., None] + points[:, None]
 
     def by_position(self, values: Tensor) -> Tensor:

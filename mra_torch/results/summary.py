@@ -19,7 +19,7 @@ from mra_torch.results.result import Result
 from mra_torch.uncertainty.misfit import POOR, Misfit
 from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, WANTED_ERROR, Outcome
 
-NOTABLE = 0.7 * POOR  # Two findings of this size make a poor fit, so every such fit has a note.
+NOTABLE = POOR / 3**0.5  # Three findings of this size make a poor fit, so each such fit has a note.
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,12 @@ def _misfit_notes(misfit: Misfit, model: Model, method: str) -> list[str]:
         "The noise is squeezed at the signal's extremes, as if the rows were clipped, and about "
         f"{misfit.saturation:.0%} of the signal may be cut off. Record with more range."
     )
-    return [pattern] * (misfit.pattern > NOTABLE) + [saturation] * (misfit.saturation > NOTABLE)
+    empty = (
+        f"About {misfit.empty:.0%} of the rows hold next to no signal, which makes the signals as "
+        "much too small. Drop the rows whose gains are lowest."
+    )
+    sizes = {pattern: misfit.pattern, saturation: misfit.saturation, empty: misfit.empty}
+    return [note for note, size in sizes.items() if size > NOTABLE]
 
 
 def _notes(

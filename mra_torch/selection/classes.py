@@ -105,13 +105,30 @@ def without_spares(solver: Solver, fit: Fit) -> Fit:
         smaller = solver.refine(replace(model, weights=weights).select(kept))
         loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
         # A spare class gains about a nat for each of its parameters, and hides no other flaw.
-        chance = 1.5 * fit.effective_parameters / fit.model.num_classes + 0.1 * model.dimension + 10
+        chance = 1.3 * fit.effective_parameters / fit.model.num_classes + 7
         if loss > chance or not relaxed(smaller.model) <= relaxed(model):
             break
         fit = smaller
         if relative_error(fit.model, fit.variance) < WANTED_ERROR:
             best = fit
     return best
+
+
+def _with_unseen_split(outcome: Outcome, fit: Fit) -> Outcome:
+    """A class that was called spare may yet be real, and too close to another to be seen.
+
+    Two classes whose distance from their mean is s deviations gain ``n s⁴ / 4`` nats. A third of the
+    largest s that stays unseen counts as error, which keeps the verdict's promise.
+    """
+    assert outcome.errors is not None
+    model = outcome.model
+    squares = (4 * fit.effective_parameters / len(model) / (fit.count * model.weights)).sqrt()
+    variance = (
+        (squares / 9 / model.dimension)[:, None, None]
+        * model.noise.variance
+        * model.noise.dof.sign()
+    )
+    return replace(outcome, errors=outcome.errors.widened(variance))
 
 
 def _hurdle(solver: Solver, fit: Fit) -> float:
@@ -132,7 +149,8 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
         if solver.method == "likelihood":
             fit = with_rare_classes(solver, fit)
             fit = without_spares(solver, fit) if options.spare_classes == "auto" else fit
-        return solver.conclude(fit)
+        outcome = solver.conclude(fit)
+        return _with_unseen_split(outcome, fit) if fit.model.num_classes < num_classes else outcome
 
     def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
         if previous is None:

@@ -80,10 +80,8 @@ class Simulation(Source):
         random = generator(self.seed, number, device=device)
         draws = torch.rand(4, n, generator=random, dtype=torch.float64, device=device)
         labels = torch.bucketize(draws[0], self.weights.cumsum(0)[:-1].to(device), right=True)
-        shifts, signals = (
-            flaws.shifts(draws[1], d, generator(self.seed, -2)),
-            flaws.extended(signals),
-        )
+        shifts = flaws.shifts(draws[1], d, generator(self.seed, -2))
+        signals = flaws.extended(signals)
         if flaws.fractional:
             rows = shift(signals[labels], shifts[:, None])[..., :d]
         else:
@@ -91,9 +89,8 @@ class Simulation(Source):
         gains, mirrored = torch.ones_like(rows[:, 0, 0]), torch.zeros_like(labels, dtype=torch.bool)
         later = generator(self.seed, number, 1, device=device)  # so that no flaw changes another
         if flaws.gain_spread or flaws.negated:
-            gains = (
-                flaws.gain_spread * (normal((n,), later, device) - flaws.gain_spread / 2)
-            ).exp()
+            spread = flaws.gain_spread
+            gains = (spread * (normal((n,), later, device) - spread / 2)).exp()
             gains = gains.where(uniform(gains, later) >= flaws.negated, -gains).to(rows.dtype)
             rows *= gains[:, None, None]
         if flaws.mirrored:

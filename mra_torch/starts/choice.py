@@ -36,9 +36,7 @@ ROUGH_ROWS = 4000  # The invariants of so many are start enough for rows that ca
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
-SURE_SHAPES = (
-    4.0  # Classes fitted to smooth noise do not hold this many times the power left. Tuned.
-)
+SURE_SHAPES = 4.0  # Classes fitted to smooth noise leave over a quarter of their power. Tuned.
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
 # a pass, but over no more than this share of the rows.
@@ -164,10 +162,8 @@ class Starts:
         """
         band, report = self.band, self.settings.stage("search")
         band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
-        sample, starts = (
-            self.rows.sample,
-            [resized(self.assumptions.unrivalled(x), band) for x in starts],
-        )
+        sample = self.rows.sample
+        starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
         if band.d < self.null.d:
             sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
         size = pilot_size(band, num_classes) * effort

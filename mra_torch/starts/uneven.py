@@ -44,10 +44,8 @@ class _Problem:
         """The residuals ``(B, R)`` in deviations, and their derivatives ``(B, P, R)``."""
         (signals, shares), d = unknowns.unbind(1), unknowns.shape[-1]
         points = torch.arange(d, device=unknowns.device)
-        lags, centring = (
-            (points - points[:, None]) % d,
-            torch.eye(d, device=unknowns.device) - 1 / d,
-        )
+        lags = (points - points[:, None]) % d
+        centring = torch.eye(d, device=unknowns.device) - 1 / d
         orbit = torch.nn.functional.pad((signals @ centring)[..., lags], (0, 1), value=1)
         by_share = orbit[..., None] * orbit[..., None, :]
         # Sample t of a signal is at i in the rows of shift i − t.
@@ -109,15 +107,11 @@ def by_two_moments(rows: Rows, rough: Model, seed: int) -> list[Model]:
 
     def model(signals: Tensor, shares: Tensor) -> Model:
         shares = shares.clamp_min(0.1 / (classes * d))
-        weights, signals = (
-            shares.sum(1) / shares.sum(),
-            (signals - signals.mean(1, True)) * variance**0.5,
-        )
-        left = (
-            max(variance - float(weights @ signals.square().mean(1)), variance / 100) * d / (d - 1)
-        )
+        weights = shares.sum(1) / shares.sum()
+        signals = (signals - signals.mean(1, True)) * variance**0.5
+        left = max(variance - float(weights @ signals.square().mean(1)), variance / 100)
         noise = Noise(rough.noise.variance.clone(), rough.noise.dof)
-        noise.variance[:, 1:] = left
+        noise.variance[:, 1:] = left * d / (d - 1)
         coefficients = half_spectrum(signals)[:, None]
         coefficients[..., 0] = rough.signals[..., 0]
         distribution = LearnedDistribution(shares / shares.sum(1, True))

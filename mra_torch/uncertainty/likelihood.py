@@ -24,6 +24,9 @@ from mra_torch.uncertainty.outcome import (
     relative_error,
 )
 
+# Outliers are weighted as if each row's alignment were sure. Where it is not, the variances are this
+# many times too small. Tuned.
+MEAN_FIELD = 6.0
 FEW_ROWS = 1000  # which settle whether there is a signal, if rows can be aligned
 
 
@@ -81,10 +84,8 @@ def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> flo
     kept: dict[str, Any] = {part.role: part for part in (*model.frames, model.row_noise)}
     null = Model(signals, model.weights.new_ones(1), Shifts(model.d), noise, **kept)
     if rows.sample.operator.is_identity and not (null.scales_rows or null.masks(rows.sample)):
-        entropy = (
-            about_zero.observed * noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
-        )
-        return float(about_zero.log_likelihood + entropy.sum())
+        entropy = noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
+        return float(about_zero.log_likelihood + (about_zero.observed * entropy).sum())
     some = Rows(rows.sample[:FEW_ROWS])
     nats = float(some.total(statistics, model).log_likelihood) - _at_its_level(some, null)
     if nats > 10 * model.dimension * len(model):  # Those alone leave no doubt.
@@ -121,15 +122,14 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     # The residual's power over the model's noise is 1, unless σ was given, and given wrongly.
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
-    errors = errors.inflated(max(ratio, 1)).without_sliding(model)
+    blurred = model.outliers.rounds and float(model.weights @ model.row_snr) < ALIGNABLE_SNR
+    errors = errors.inflated(max(ratio, 1) * (MEAN_FIELD if blurred else 1)).without_sliding(model)
     shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model
     model, errors = near_the_floor(model, errors, fit.count, shrink)
     about_zero = stats.moved(-fit.model.signals)
     unseen = unseen_power(fit, about_zero.variance)
-    errors = replace(
-        errors, diagonal=errors.diagonal + (unseen - errors.by_coefficient).clamp_min(0)
-    )
+    errors = errors.widened((unseen - errors.by_coefficient).clamp_min(0))
     nats = evidence_for_signal(rows, fit.model, about_zero)
     nats += dof / 2 * (ratio - 1 - math.log(ratio))  # as if the fit had chosen its level too
     too_few = relative_error(model, errors.by_coefficient) > TOO_FEW_ERROR

@@ -5,6 +5,7 @@ that vary about their class in a pattern have no one true signal: a missing clas
 maximum leaves the estimate off by up to the size of that pattern.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,7 @@ FEWEST_ROWS, SHARE_OF_ROWS, MOST_VALUES = 2000, 1 / 64, 1 << 19
 SAMPLE_VALUES = 1 << 15  # of those, for the variances by sample and by level
 TRIPLE_FREQUENCIES = 32  # the lowest, which make 256 triples
 TIE = 1e-5  # of a channel's range: values so close are one, but for the rounding of float32
+LOW_GAIN = 0.4  # of the median. The gain drawn for a row of noise seldom reaches it. Tuned.
 LEVELS = 16  # bins of the fitted value, in each of which the noise is measured
 QUIET = 0.8  # Noise with less than this share of its variance has been squeezed.
 
@@ -37,12 +39,13 @@ class Misfit:
 
     pattern: float  # of the rows' variation about their classes, beyond the noise
     saturation: float  # of what seems to be cut off the signals' extremes
+    empty: float  # the share of rows with next to no signal, which shrink the others' average
     by_sample: Tensor  # (K, d): the variance of the aligned residuals, over the noise's
-    modes: Tensor  # (K, M, C, F): the errors that those two stand for
+    modes: Tensor  # (K, M, C, F): the errors that those three stand for
 
     @property
     def size(self) -> float:
-        return (self.pattern**2 + self.saturation**2) ** 0.5
+        return math.hypot(self.pattern, self.saturation, self.empty)
 
 
 def misfit_of(model: Model, sample: Batch, count: int, seed: int) -> Misfit:
@@ -51,20 +54,32 @@ def misfit_of(model: Model, sample: Batch, count: int, seed: int) -> Misfit:
     rows = sample[: int(wanted)]
     residuals = Residuals.of(model, rows, seed)
     varying = torch.cat([patterns(residuals), _unaligned(residuals)[:, None]], 1)
+    empty = _empty_share(residuals)
     residuals = residuals.first(max(SAMPLE_VALUES // int(model.dimension), 100 * len(model)))
     cut = _saturation(residuals, _at_rails(model, rows[: len(residuals.weights)]))[:, None]
     size = _energy(model, model.signals[:, None]) + 1e-300
     pattern, saturation = ((_energy(model, x) / size) ** 0.5 for x in (varying, cut))
     squares = residuals.by_position(residuals.whitened.square() * residuals.weights).sum(1)
     by_sample = squares / residuals.by_position(residuals.weights > 0).sum(1)
-    modes = torch.cat([varying, cut], 1) * ERROR_PER_SIZE
-    return Misfit(pattern, saturation, by_sample[:, : model.row_length], modes)
+    centred = model.signals * (model.noise.with_means(False).dof > 0)
+    modes = torch.cat([varying, cut, empty * centred[:, None]], 1) * ERROR_PER_SIZE
+    return Misfit(pattern, saturation, empty, by_sample[:, : model.row_length], modes)
 
 
 def _energy(model: Model, modes: Tensor) -> float:
     """Of ``modes (K, M, C, F)`` as rows show them, without their means."""
     shown = power(model.shown(modes)) * degrees_of_freedom(model.row_length, model.device)
     return float(shown[..., 1:].sum())
+
+
+def _empty_share(residuals: Residuals) -> float:
+    """Of the rows whose gain is low, those beyond the share that log-normal gains would have."""
+    gains = residuals.gains.flatten()
+    middle, upper = gains.quantile(gains.new_tensor([0.5, 0.84])).tolist()
+    if not upper > middle > 0:
+        return 0.0
+    expected = math.erfc(-math.log(LOW_GAIN) / math.log(upper / middle) / math.sqrt(2)) / 2
+    return max(float((gains < LOW_GAIN * middle).float().mean()) - expected, 0)
 
 
 def _unaligned(residuals: Residuals) -> Tensor:
@@ -109,9 +124,8 @@ def _at_rails(model: Model, rows: Batch) -> Tensor:
         others = near.sum((0, 2), True) - counts  # Counts of a few levels have none.
         found |= at & (counts > others / 2 + 10) & (others > 0)
     # Without noise, a signal's own extremes recur in every row.
-    found &= model.shown_variance(model.noise.variance)[:, 1:].mean(1, True).sqrt() > 50 * TIE * (
-        high - low
-    )
+    deviation = model.shown_variance(model.noise.variance)[:, 1:].mean(1, True).sqrt()
+    found &= deviation > 50 * TIE * (high - low)
     found = found.float().mean(1, True) if model.is_rotated else found
     return torch.nn.functional.pad(found.float(), (0, model.d - model.row_length))
 
@@ -142,10 +156,9 @@ def _saturation(residuals: Residuals, at_rails: Tensor) -> Tensor:
     variance, level = squares / counts, torch.arange(LEVELS, device=model.device).to(counts)
     centre = (counts * level).sum(1, True) / counts.sum(1, True)
     typical = squares.sum(1, True) / counts.sum(1, True)
-    slope = (squares * (level - centre)).sum(1, True) / (counts * (level - centre) ** 2).sum(
-        1, True
-    )
-    expected = typical + (slope * (level - centre)).clamp_max(0)
+    level = level - centre
+    slope = (squares * level).sum(1, True) / (counts * level.square()).sum(1, True)
+    expected = typical + (slope * level).clamp_max(0)
     ratio = variance / expected.clamp_min(1e-300) * (1 + SIGNIFICANT * (2 / counts).sqrt())
     squeezed = (ratio < QUIET) & (counts > 50) & model.noise.fitted.any(1, True)
     # Only a run of such bins that reaches an end of the range counts.

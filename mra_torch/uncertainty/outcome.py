@@ -78,6 +78,10 @@ class Errors:
         """In the rows' coordinates."""
         return Errors(model.shown(self.modes), model.shown_variance(self.diagonal))
 
+    def widened(self, variance: Tensor) -> "Errors":
+        """With this much more ``variance (K, C, F)`` in each coefficient alone."""
+        return replace(self, diagonal=self.diagonal + variance)
+
     def with_modes(self, modes: Tensor) -> "Errors":
         return replace(self, modes=torch.cat([self.modes, modes], 1))
 

@@ -39,6 +39,14 @@ def test_a_large_warp_is_a_poor_fit_and_a_small_one_widens_the_errors(reach, ver
     assert result.predicted_error > max(true_error(result, SIGNALS[:1]) / 3, 0.01)
 
 
+def test_rows_without_a_signal_are_named():
+    rows = mra.simulate(SIGNALS[:1], 2000, 0.4).observations
+    rows[:500] = 0.4 * torch.randn(500, 40)
+    result = mra.recover(rows, 1)
+    assert (result.verdict, result.misfit) == ("poor_fit", pytest.approx(0.25, abs=0.04))
+    assert any("next to no signal" in note for note in result.notes)
+
+
 def test_what_the_prior_hides_counts_as_error():
     window = mra.make_signals("window", 1, 14)
     result = mra.recover(
