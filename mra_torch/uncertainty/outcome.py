@@ -47,7 +47,7 @@ def near_the_floor(
     """
     variance = errors.by_coefficient
     aligned = variance.minimum(model.noise.variance / (count * model.weights[:, None, None]))
-    error = relative_error(model, variance - aligned)
+    error = min(relative_error(model, variance - aligned), 1)
     factor = max(1 / max(1 - (error / NOISE_ERROR) ** 2, error**2), 1)
     signals = model.signals.clone()
     signals[..., 1:] *= 1 - shrink * error**2 * (factor - 1) / 2
