@@ -17,7 +17,7 @@ from mra_torch.core.tensors import moved, power
 from mra_torch.model import Model
 from mra_torch.results.result import Result
 from mra_torch.uncertainty.misfit import POOR, Misfit
-from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, WANTED_ERROR, Outcome
+from mra_torch.uncertainty.outcome import HOPELESS, TOO_FEW_ERROR, WANTED_ERROR, Outcome
 
 NOTABLE = POOR / 3**0.5  # Three findings of this size make a poor fit, so each such fit has a note.
 
@@ -60,7 +60,7 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
     stderr, strength = basis.deviations(errors.by_sample(model.d)), power(centred) * units
     snr = strength.sum(1) / (errors.by_coefficient * units).sum(1).clamp_min(1e-300)
     error = stderr.norm() / (strength * dof).sum().sqrt().clamp_min(1e-300)
-    return Estimate(signals, stderr, sigma, snr.clamp_max(1e30), float(error))
+    return Estimate(signals, stderr, sigma, snr.clamp_max(1e30), min(float(error), HOPELESS))
 
 
 def _misfit_notes(misfit: Misfit, model: Model, method: str) -> list[str]:

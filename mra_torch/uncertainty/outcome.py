@@ -15,6 +15,7 @@ from mra_torch.uncertainty.misfit import Misfit, misfit_of
 TOO_FEW_ERROR, WANTED_ERROR = 0.2, 0.1
 # Tuned: fitted to pure noise, the model finds maxima whose curvature claims about this error.
 NOISE_ERROR = 0.43
+HOPELESS = 1e6  # stands for the relative error of signals that have vanished
 
 
 def has_signal(model: Model, gain: float, spectrum: Tensor, count: float) -> bool:
@@ -35,7 +36,7 @@ def has_signal(model: Model, gain: float, spectrum: Tensor, count: float) -> boo
 def relative_error(model: Model, variance: Tensor) -> float:
     """The error that coefficients with this ``variance (K, C, F)`` amount to."""
     size = (power(model.signals) * model.noise.dof).sum().clamp_min(1e-300)
-    return float(((variance * model.noise.dof).sum() / size).sqrt())
+    return min(float(((variance * model.noise.dof).sum() / size).sqrt()), HOPELESS)
 
 
 def near_the_floor(
@@ -47,7 +48,7 @@ def near_the_floor(
     """
     variance = errors.by_coefficient
     aligned = variance.minimum(model.noise.variance / (count * model.weights[:, None, None]))
-    error = min(relative_error(model, variance - aligned), 1)
+    error = relative_error(model, variance - aligned)
     factor = max(1 / max(1 - (error / NOISE_ERROR) ** 2, error**2), 1)
     signals = model.signals.clone()
     signals[..., 1:] *= 1 - shrink * error**2 * (factor - 1) / 2

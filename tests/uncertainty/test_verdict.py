@@ -1,5 +1,7 @@
 """`ok` promises a true error within three times the predicted one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -75,6 +77,13 @@ def test_modelled_rows_leave_only_noise(flaws):
 def test_noiseless_rows_are_not_taken_for_clipped(sigma):
     result = mra.recover(mra.simulate(SIGNALS[:1], 200, sigma).observations, 1)
     assert (result.verdict, result.predicted_error < 1e-4) == ("ok", True)
+
+
+def test_signals_that_have_vanished_are_no_signal():
+    rows = torch.randn(400, 12)
+    start = mra.recover(rows, 1)
+    start = replace(start, model=replace(start.model, signals=0 * start.model.signals))
+    assert mra.recover(rows, 1, start=start, baseline="per_row").verdict == "no_signal"
 
 
 def test_counts_are_not_taken_for_clipped():
