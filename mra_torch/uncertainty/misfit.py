@@ -57,7 +57,7 @@ def misfit_of(model: Model, sample: Batch, count: int, seed: int) -> Misfit:
     empty = _empty_share(residuals)
     residuals = residuals.first(max(SAMPLE_VALUES // int(model.dimension), 100 * len(model)))
     cut = _saturation(residuals, _at_rails(model, rows[: len(residuals.weights)]))[:, None]
-    size = _energy(model, model.signals[:, None]) + 1e-300
+    size = _energy(model, model.signals[:, None]) + 1e-12
     pattern, saturation = ((_energy(model, x) / size) ** 0.5 for x in (varying, cut))
     squares = residuals.by_position(residuals.whitened.square() * residuals.weights).sum(1)
     by_sample = squares / residuals.by_position(residuals.weights > 0).sum(1)

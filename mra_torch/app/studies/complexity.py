@@ -89,7 +89,7 @@ class SampleComplexity:
             label = label.replace("_", " ")
             axes.loglog(snr, values, styles.get(name, "o-"), ms=4, lw=1.2, label=label)
         guide(axes, snr[:3], bound[0] / 2, -0.5, "n ∝ 1/SNR")
-        guide(axes, snr[-3:], bound[-3:][0] / 2, -1.5, "n ∝ 1/SNR³")
+        guide(axes, snr[-3:], bound[-3:][0] * 2.4, -1.5, "n ∝ 1/SNR³")
         guide(axes, snr[-3:], errors["uneven_shifts"][-3:][0] / 1.5, -1, "n ∝ 1/SNR²")
         axes.axvline(breakdown, color="C5", lw=0.8, ls="-.", label="synchronize breaks down")
         title = f"One class, d = {self.d}, n = {self.n:,.0f}"
