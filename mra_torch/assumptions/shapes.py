@@ -5,6 +5,8 @@ kinks. So it is taken for white, and the likelihood, which then counts each samp
 residual as new evidence, is believed less.
 """
 
+import math
+
 from mra_torch.model import Model
 
 NOISELESS = 2e-3  # the upper half of the rows' spectrum, over its mean. Tuned on outlines.
@@ -14,7 +16,9 @@ DOUBT = 0.05  # nats per value: a new assumption must explain a tenth of what is
 def is_noiseless(null: Model) -> bool:
     """Whether the rows are so smooth that they can hold next to no white noise."""
     spectrum = null.noise.variance[:, 1:]
-    top = spectrum[:, spectrum.shape[1] // 2 :].median(1).values
+    # Coefficients that are left out, as many of an image's are, say nothing of the noise.
+    used = spectrum.where(null.noise.dof[:, 1:] > 0, math.nan)
+    top = used[:, spectrum.shape[1] // 2 :].nanmedian(1).values
     return bool((top < NOISELESS * spectrum.mean(1))[null.noise.dof.any(1)].all())
 
 
