@@ -26,7 +26,7 @@ def _row_means(model: Model, rows: Batch, seed: int) -> tuple[Tensor, Tensor | f
     if not model.masks(rows):
         return model.read(rows).coefficients[:, :, 0].real.double(), 1.0
     # The part of a signal that a mask shows has a mean of its own.
-    signals = model.signals * (model.noise.with_means(False).dof > 0)
+    signals = model.centred_signals
     residuals = Residuals.of(replace(model.with_means(False), signals=signals), rows, seed)
     means = (residuals.centred()[1] * residuals.levels)[..., 0].double() * model.d**0.5
     # Mild outliers are among the samples, and count for less than those of the noise's core.

@@ -165,4 +165,4 @@ def _excess(batches: Iterable[Batch], model: Model, gain: Gain) -> Tensor:
 
 
 def _energy(model: Model) -> float:
-    return float(model.weights @ model.row_snr) + 1e-30
+    return model.mean_snr + 1e-30

@@ -127,7 +127,7 @@ class UniformShifts(Assumption):
     def reconciled(self, model: Model) -> Model:
         if not isinstance(model.shift_distribution, LearnedDistribution):
             return model
-        faint = float(model.weights @ model.row_snr) < ALIGNABLE_SNR
+        faint = model.mean_snr < ALIGNABLE_SNR
         coupled = faint and len(model) * model.d <= MOST_COUPLED
         kind = CoupledDistribution if coupled else LearnedDistribution
         return replace(model, shift_distribution=kind(model.shift_distribution.probabilities))

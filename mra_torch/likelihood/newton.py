@@ -11,7 +11,7 @@ from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.em import improvement
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import Covariance
-from mra_torch.model import Model
+from mra_torch.model import Model, Part
 
 # Tuned: the information is estimated afresh once a signal has moved by this share of its norm.
 STALE = 0.12
@@ -36,8 +36,9 @@ def direction(gradient: Tensor, covariance: Covariance, pairs: Pairs) -> Tensor:
 
 def other_parts_updated(fit: Fit) -> tuple[Model, float]:
     """The M step of the parts that are not in the parameter vector, and the nats it counts for."""
-    kept = {"noise": fit.model.noise, "shift_distribution": fit.model.shift_distribution}
-    kept = kept if parameters.shift_probabilities(fit.model).numel() else {"noise": kept["noise"]}
+    kept: dict[str, Part] = {"noise": fit.model.noise}
+    if parameters.shift_probabilities(fit.model).numel():
+        kept["shift_distribution"] = fit.model.shift_distribution
     model = fit.model.with_parts(lambda part: part.updated(fit.stats), **kept)
     return model, EM_PATIENCE * improvement(fit.model, model, fit.stats)
 

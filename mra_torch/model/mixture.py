@@ -91,6 +91,16 @@ class Model:
         return (self.noise.precision * power(self.signals))[..., 1:].sum((1, 2))
 
     @cached_property
+    def mean_snr(self) -> float:
+        """That of an average row."""
+        return float(self.weights @ self.row_snr)
+
+    @property
+    def centred_signals(self) -> Tensor:
+        """Without their means, or any other coefficient that is left out."""
+        return self.signals * (self.noise.with_means(False).dof > 0)
+
+    @cached_property
     def derivative(self) -> Tensor:
         """Of each signal along the row: the direction in which a small shift moves it."""
         frequency = torch.arange(self.d // 2 + 1, device=self.device, dtype=self.weights.dtype)

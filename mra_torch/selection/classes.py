@@ -134,7 +134,7 @@ def _with_unseen_split(outcome: Outcome, fit: Fit) -> Outcome:
 def _hurdle(solver: Solver, fit: Fit) -> float:
     """Halfway to the log likelihood at which the BIC prefers one more class, if rows align."""
     price = fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
-    aligned = float(fit.model.weights @ fit.model.row_snr) > ALIGNABLE_SNR
+    aligned = fit.model.mean_snr > ALIGNABLE_SNR
     return solver.log_likelihood(fit) + price / 2 if aligned else -math.inf
 
 

@@ -44,7 +44,7 @@ MOST_PILOTS, WARM_SHARE = 16, 1 / 8
 
 
 def _is_alignable(model: Model) -> bool:
-    return float(model.weights @ model.row_snr) > ALIGNABLE_SNR
+    return model.mean_snr > ALIGNABLE_SNR
 
 
 def pilot_size(null: Model, num_classes: int) -> int:
@@ -105,7 +105,7 @@ class Starts:
             return self._in_noise(num_classes, previous)
         shapes, sample = self.by_search(num_classes, [], white=True)[0], self.rows.sample
         varies = varies_in_shape(shapes, self.null, sample)
-        if varies and float(shapes.weights @ shapes.row_snr) > SURE_SHAPES * shapes.dimension:
+        if varies and shapes.mean_snr > SURE_SHAPES * shapes.dimension:
             return shapes
         model = self._in_noise(num_classes, previous)
         return shapes if varies and not explains(model, sample[:TEST_ROWS]) else model

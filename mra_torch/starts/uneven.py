@@ -23,9 +23,10 @@ STEPS = 40  # Tuned: starts that end well take about twenty.
 KEPT = 3  # Minima of nearly one cost can differ, and only the likelihood tells them apart.
 
 
-def _sums(batches: Iterable[Batch], d: int, device: torch.device) -> Tensor:
+def _sums(batches: Iterable[Batch], model: Model) -> Tensor:
     """``(d + 1, d + 1)``: the products of the centred rows' samples and of a one."""
-    total = torch.zeros((d + 1, d + 1), dtype=torch.float64, device=device)
+    d = model.d
+    total = model.weights.new_zeros((d + 1, d + 1), dtype=torch.float64)
     for batch in batches:
         rows = samples_of(batch.coefficients[:, 0], d)
         rows = torch.nn.functional.pad(rows - rows.mean(1, True), (0, 1), value=1)
@@ -91,7 +92,7 @@ def by_two_moments(rows: Rows, rough: Model, seed: int) -> list[Model]:
     count = min(JACOBIAN_VALUES // (2 * classes * d**3), MOST_STARTS)
     if rough.channels > 1 or count < FEWEST_STARTS:
         return []
-    sums = rows.total(_sums, d, device)
+    sums = rows.total(_sums, rough)
     moments, variance = sums / sums[d, d], float(sums.diagonal()[:d].mean() / sums[d, d])
     scale = torch.nn.functional.pad(moments.new_full((d,), variance**-0.5), (0, 1), value=1)
     problem = _Problem((moments * scale * scale[:, None]).float(), float(sums[d, d]))

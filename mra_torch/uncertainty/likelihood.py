@@ -122,7 +122,7 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     # The residual's power over the model's noise is 1, unless σ was given, and given wrongly.
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
-    blurred = model.outliers.rounds and float(model.weights @ model.row_snr) < ALIGNABLE_SNR
+    blurred = model.outliers.rounds and model.mean_snr < ALIGNABLE_SNR
     errors = errors.inflated(max(ratio, 1) * (MEAN_FIELD if blurred else 1)).without_sliding(model)
     shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model

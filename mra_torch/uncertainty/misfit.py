@@ -61,7 +61,7 @@ def misfit_of(model: Model, sample: Batch, count: int, seed: int) -> Misfit:
     pattern, saturation = ((_energy(model, x) / size) ** 0.5 for x in (varying, cut))
     squares = residuals.by_position(residuals.whitened.square() * residuals.weights).sum(1)
     by_sample = squares / residuals.by_position(residuals.weights > 0).sum(1)
-    centred = model.signals * (model.noise.with_means(False).dof > 0)
+    centred = model.centred_signals
     modes = torch.cat([varying, cut, empty * centred[:, None]], 1) * ERROR_PER_SIZE
     return Misfit(pattern, saturation, empty, by_sample[:, : model.row_length], modes)
 
