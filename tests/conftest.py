@@ -63,6 +63,7 @@ def train(tmp_path, monkeypatch, capsys):
     def run(*arguments, fails=False):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", ["train.py", *map(str, arguments)])
+        monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # main replaces it
         monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
         if fails:
             with pytest.raises(SystemExit) as stop:

@@ -3,7 +3,9 @@
 import argparse
 import os
 import shlex
+import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,14 @@ def job(composed: DictConfig) -> None:
         raise MRAError(f"Job {settings.job.num} of the sweep failed, as told above.") from None
 
 
+def _keep_interrupts(failure: Any) -> None:
+    """Python drops a Ctrl-C that arrives while it collects garbage, so that one is sent again."""
+    if isinstance(failure.exc_value, KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(failure)
+
+
 def main() -> None:
     import torch
 
@@ -89,6 +99,7 @@ def main() -> None:
         if torchrun.rank():  # Only the first rank has a run folder.
             sys.argv = [x for x in sys.argv if not x.startswith("hydra.run.dir=")]
             sys.argv.append("hydra.run.dir=.")
+        sys.unraisablehook = _keep_interrupts
         hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

@@ -108,6 +108,21 @@ def test_a_full_disk_is_a_clear_error(python, tmp_path):
     assert not list(tmp_path.glob("run/.partial*"))
 
 
+def test_a_ctrl_c_during_garbage_collection_is_not_lost(python):
+    code = """if True:
+        import signal, time
+        from mra_torch.app import main, run
+        class Garbage:
+            def __del__(self):
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        run.solve = lambda *arguments: (Garbage() and None, [time.sleep(0.1) for _ in range(100)])
+        main.main()
+    """
+    done = python("-c", code)
+    assert (done.returncode, "Traceback" in done.stderr) == (130, False)
+
+
 def test_ctrl_c_leaves_the_last_stage(tmp_path):
     command = [
         sys.executable,
