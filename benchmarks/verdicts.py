@@ -6,7 +6,7 @@ import torch
 import mra_torch as mra
 from tests.helpers import true_error
 
-RUNS = 320
+RUNS, FIRST_SEED = 640, 20_000  # No check was tuned on these seeds.
 MODELLED = {
     "fractional": lambda r, d: True,
     "shift_spread": lambda r, d: r.uniform(0.5, d / 6),
@@ -96,7 +96,7 @@ def judged(seed, device):
 
 def verdicts(device):
     """Random signals, sizes, noise and flaws. `ok` is broken if the true error is over 3 predicted."""
-    runs = [judged(seed, device) for seed in range(7000, 7000 + RUNS)]
+    runs = [judged(seed, device) for seed in range(FIRST_SEED, FIRST_SEED + RUNS)]
     for name, modelled in (("the model has", True), ("the model lacks", False)):
         found = [
             (result, error) for result, error, lacking in runs if (lacking is None) == modelled

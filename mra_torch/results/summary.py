@@ -19,8 +19,6 @@ from mra_torch.results.result import Result
 from mra_torch.uncertainty.misfit import POOR, Misfit
 from mra_torch.uncertainty.outcome import HOPELESS, TOO_FEW_ERROR, WANTED_ERROR, Outcome
 
-NOTABLE = POOR / 3**0.5  # Three findings of this size make a poor fit, so each such fit has a note.
-
 
 @dataclass(frozen=True)
 class Estimate:
@@ -70,20 +68,7 @@ def _misfit_notes(misfit: Misfit, model: Model, method: str) -> list[str]:
         advice.insert(0, "method=likelihood")
     elif model.shift_distribution.kind == "learned" and model.row_length == model.d:
         advice.append("edges=open if the rows are cut from a recording")
-    pattern = (
-        f"Aligned rows vary about their class in a pattern that is not noise, by {misfit.pattern:.0%} "
-        f"of the signal. Try {', or '.join(advice)}. Stretched or warped rows look the same."
-    )
-    saturation = (
-        "The noise is squeezed at the signal's extremes, as if the rows were clipped, and about "
-        f"{misfit.saturation:.0%} of the signal may be cut off. Record with more range."
-    )
-    empty = (
-        f"About {misfit.empty:.0%} of the rows hold next to no signal, which makes the signals as "
-        "much too small. Drop the rows whose gains are lowest."
-    )
-    sizes = {pattern: misfit.pattern, saturation: misfit.saturation, empty: misfit.empty}
-    return [note for note, size in sizes.items() if size > NOTABLE]
+    return misfit.notes(", or ".join(advice))
 
 
 def _notes(

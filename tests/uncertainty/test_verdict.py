@@ -49,6 +49,32 @@ def test_rows_without_a_signal_are_named():
     assert any("next to no signal" in note for note in result.notes)
 
 
+def test_loud_rows_without_a_signal_widen_the_errors():
+    rows = mra.simulate(SIGNALS[:2], 4000, 0.4, seed=3).observations
+    rows[:480] = rows.std() * torch.randn(480, 40, generator=torch.Generator().manual_seed(0))
+    result = mra.recover(rows, 2)
+    assert result.misfit == pytest.approx(0.12, abs=0.04)
+    assert true_error(result, SIGNALS[:2]) < 3 * result.predicted_error
+
+
+def test_hum_that_the_signal_takes_up_is_named():
+    random, window = np.random.default_rng(0), mra.make_signals("window", 1, 48)
+    hum = 0.45 * np.sin(1.2 * np.arange(48) + random.uniform(0, 7, (6000, 1)))
+    result = mra.recover(mra.simulate(window, 6000, 0.7).observations.numpy() + hum, 1)
+    assert true_error(result, window) > 0.2
+    assert result.verdict == "poor_fit"
+    assert any("hum" in note for note in result.notes)
+
+
+def test_noise_in_bursts_is_not_a_trusted_signal():
+    random, times = np.random.default_rng(0), np.arange(40) * np.pi / 20
+    waves = (np.sin(k * times + random.uniform(0, 7, (6000, 1))) for k in (1, 1))
+    noise = random.normal(0, 2, (6000, 40)) * np.exp(0.4 * sum(waves))
+    result = mra.recover(mra.simulate(SIGNALS[:1], 6000, 0).observations.numpy() + noise, 1)
+    assert any("bursts" in note for note in result.notes)
+    assert true_error(result, SIGNALS[:1]) < 3 * result.predicted_error
+
+
 def test_what_the_prior_hides_counts_as_error():
     window = mra.make_signals("window", 1, 14)
     result = mra.recover(
