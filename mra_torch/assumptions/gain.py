@@ -21,6 +21,7 @@ from mra_torch.model import NOISE_FLOOR, Batch, Gain, Model, RowNoise, Statistic
 LEAST_EFFECT = 0.2
 # Per row. Gains that are worth less than this are not worth a class either. Tuned.
 SPLITTING_NATS = 0.05
+WIDEST_VARIANCE = 0.5  # Beyond it, 8% of the gains are negative, and they may stand for signs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,9 @@ class EqualGain(Assumption):
         return replace(model, gain=NormalGain(variance)), (effect - np.log1p(effect)) / 2
 
     def rivals(self, model: Model, pilot: Batch) -> list[Model]:
-        found = reflections.rivals(model, SIGN, pilot, self.null)
+        wide = isinstance(model.gain, NormalGain) and model.gain.variance > WIDEST_VARIANCE
+        narrowed = replace(model, gain=NormalGain(WIDEST_VARIANCE / 10)) if wide else model
+        found = reflections.rivals(narrowed, SIGN, pilot, self.null)
         # Classes that differ in strength alone are what a search without gains would make.
         varied = self._varied(model, pilot[:TEST_ROWS]) if model.gain.kind == "equal" else None
         least = SPLITTING_NATS + doubt(model, self.null, 1)

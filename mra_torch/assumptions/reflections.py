@@ -137,7 +137,7 @@ def evidence(model: Model, axis: int, rows: Batch) -> tuple[float, float]:
     for _ in range(6):
         share = (share * ratios[:, 1] / torch.lerp(ratios[:, 0], ratios[:, 1], share)).mean()
     nats = (torch.lerp(ratios[:, 0], ratios[:, 1], share) / ratios[:, 0]).log().sum()
-    if nats > DECISIVE / 2:  # The weights of outliers can have been set to suit the one variant.
+    if nats > DECISIVE / 2 and model.outliers.rounds:  # Their weights may suit the one variant.
         both = replace(both, reflections=both.reflections.updated(statistics([rows], both)))
         nats = statistics([rows], both).log_likelihood - statistics([rows], plain).log_likelihood
     return float(share), float(nats)

@@ -17,7 +17,7 @@ from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
 from mra_torch.model import Model
 from mra_torch.selection.solver import Solver
-from mra_torch.starts.choice import pilot_size
+from mra_torch.starts.pilots import pilot_size
 from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
 
 T = TypeVar("T")
@@ -87,8 +87,8 @@ def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
         return fit
     if fit.count <= pilot_size(fit.model, len(fit.model)):  # The search has seen every row.
         return fit
-    start = solver.starts.by_search(fit.model.num_classes, [fit.estimate], THOROUGH)[0]
-    start = solver.starts.challenged(start)
+    start = solver.starts.searches.grown(fit.model.num_classes, [fit.estimate], THOROUGH)[0]
+    start = solver.starts.searches.challenged(start)
     return max(fit, solver.refine(solver.assumptions.screened(start)), key=solver.log_likelihood)
 
 

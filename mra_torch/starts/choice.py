@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
 import torch
 
 from mra_torch.assumptions.base import TEST_ROWS
@@ -16,40 +14,25 @@ from mra_torch.core.devices import generator, normal
 from mra_torch.data.rows import Rows
 from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import statistics
-from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
-from mra_torch.model import CTF, Batch, Model, Noise, Report, silent
+from mra_torch.model import CTF, Model, Noise
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes
 from mra_torch.starts.band import band_of, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
-from mra_torch.starts.rivals import challenged
-from mra_torch.starts.search import Search
+from mra_torch.starts.pilots import Searches
 from mra_torch.starts.uneven import by_two_moments
 
 # Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
 # seconds and is worth waiting for.
 QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
 ROUGH_ROWS = 4000  # The invariants of so many are start enough for rows that can be aligned.
-# The search begins with this many rows per class: fewer, the longer they are. Tuned.
-FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
-# A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
-GENERALISES = 0.7
 SURE_SHAPES = 4.0  # Classes fitted to smooth noise leave over a quarter of their power. Tuned.
-PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
-# Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
-# a pass, but over no more than this share of the rows.
-MOST_PILOTS, WARM_SHARE = 16, 1 / 8
 
 
 def _is_alignable(model: Model) -> bool:
     return model.mean_snr > ALIGNABLE_SNR
-
-
-def pilot_size(null: Model, num_classes: int) -> int:
-    per_class = max(PILOT_VALUES // int(null.dimension), FEWEST_PILOT_ROWS)
-    return min(per_class, MOST_PILOT_ROWS) * max(num_classes, 2)
 
 
 class Starts:
@@ -59,11 +42,11 @@ class Starts:
         self, rows: Rows, null: Model, settings: Settings, assumptions: Assumptions, hard: bool
     ) -> None:
         self.rows, self.null, self.settings, self.assumptions = rows, null, settings, assumptions
-        self.hard, operator = hard, rows.sample.operator
+        operator = rows.sample.operator
         self.band = band_of(null, len(rows.sample)) if operator.is_identity else null
         # Filled gaps only weaken the invariants, where a CTF changes them.
         self.has_moments = not (hard or null.empty_classes or isinstance(operator, CTF))
-        self._random = np.random.default_rng(settings.seed % 2**64)
+        self.searches = Searches(rows, null, self.band, settings, assumptions, hard)
         self._few = Rows(rows.sample[:ROUGH_ROWS])
         self._invariants: dict[int, MeanInvariants] = {}  # by the count of rows; each costs a pass
 
@@ -84,26 +67,13 @@ class Starts:
         if self.has_moments and uneven and not _is_alignable(model):
             others = by_two_moments(self.rows, model, self.settings.seed)
             model = max([model, *others], key=self._on_all_rows) if others else model
-        return self.challenged(model)
-
-    def challenged(self, model: Model) -> Model:
-        """``model``, or a search from one of its rivals if that fits decisively better."""
-        pilot = self.rows.sample[: pilot_size(self.null, model.num_classes)]
-
-        def begin() -> Search:
-            return self._search(pilot, self.settings.stage("search"))
-
-        return challenged(model, pilot, self.assumptions, begin)
-
-    def _search(self, pilot: Batch, report: Report, effort: int = 1) -> Search:
-        retune = partial(self.assumptions.retuned, pilot=pilot)
-        return Search(pilot, self._random, report, retune, self.hard, effort)
+        return self.searches.challenged(model)
 
     def _unrivalled(self, num_classes: int, previous: Model | None) -> Model:
         """Noiseless rows are first tried as shapes, though they may as well hold smooth noise."""
         if self.settings.options.noise == "coloured" or not is_noiseless(self.null):
             return self._in_noise(num_classes, previous)
-        shapes, sample = self.by_search(num_classes, [], white=True)[0], self.rows.sample
+        shapes, sample = self.searches.grown(num_classes, [], white=True)[0], self.rows.sample
         varies = varies_in_shape(shapes, self.null, sample)
         if varies and shapes.mean_snr > SURE_SHAPES * shapes.dimension:
             return shapes
@@ -122,7 +92,7 @@ class Starts:
         if fitted is not None and faint and complete:
             return fitted
         starts = [x for x in (fitted, previous) if x is not None]
-        searched, generalises = self.by_search(num_classes, starts)
+        searched, generalises = self.searches.grown(num_classes, starts)
         # With channels the moment fit takes far longer: too long if the search has had all rows, or
         # if it would have to take shared noise for signal.
         needed = self.rows.count > 2 * len(self.rows.sample) and not searched.is_rotated
@@ -152,59 +122,3 @@ class Starts:
         settings = replace(self.settings, options=options, start=None)
         solution = by_moment_fit(known, num_classes, settings, will_do)
         return resized(solution.model, self.null), solution.explains
-
-    def by_search(
-        self, num_classes: int, starts: list[Model], effort: int = 1, white: bool = False
-    ) -> tuple[Model, bool]:
-        """The best model on a pilot, which grows until that model generalises, and whether it did.
-
-        ``effort`` multiplies the first pilot and the patience. With ``white``, it begins in white noise.
-        """
-        band, report = self.band, self.settings.stage("search")
-        band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
-        sample = self.rows.sample
-        starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
-        if band.d < self.null.d:
-            sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
-        size = pilot_size(band, num_classes) * effort
-        afresh = all(start.scales_rows for start in starts)
-        tell = report if report is silent else lambda x, value: report(resized(x, self.null), value)
-        while True:
-            size = size if len(sample) >= size + size // 2 else len(sample)
-            pilot, others = sample[:size], sample[size : 2 * size]
-            search = self._search(pilot, tell, effort)
-            model, null = self._best(search, band, num_classes, starts, afresh)
-            evidence = search.evidence(model, null, pilot)
-            if not len(others):  # Noise yields under three nats per parameter.
-                generalises = evidence * size > 3 * model.dimension * num_classes
-                break
-            if generalises := search.evidence(model, null, others) > GENERALISES * evidence > 0:
-                break
-            size, starts, afresh = 4 * size, [model], True
-        model, pilot = resized(model, self.null), self.rows.sample[:size]
-        if band.d < self.null.d:
-            model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
-        model = self.assumptions.tightened(model, pilot)
-        further = self.rows.sample[: min(MOST_PILOTS * size, int(WARM_SHARE * self.rows.count))]
-        if generalises and not self.hard and len(further) > 2 * size:
-            model = minibatch_em(model.regridded(coarse=True), further.split(2 * size), 1.0, report)
-        report(model, None)
-        return model, generalises
-
-    def _best(
-        self, search: Search, band: Model, num_classes: int, starts: list[Model], afresh: bool
-    ) -> tuple[Model, Model]:
-        """The best of ``starts`` once improved, and the null model that it should be compared with."""
-        loosened = partial(self.assumptions.loosened, pilot=search.pilot, num_classes=num_classes)
-        null = search.retune(loosened(band)) if band.masks(search.pilot) else loosened(band)
-        if afresh:
-            # Smooth signals show best against white noise, others once colour is taken out.
-            spectrum = null.noise.variance[:, 1:][null.noise.dof[:, 1:] > 0]
-            peaked = bool(spectrum.max() > PEAKED * spectrum.median())
-            nulls = [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
-            starts = [*starts, max((search.first(x, num_classes) for x in nulls), key=_value)[0]]
-        return max((search.improve(loosened(x), num_classes) for x in starts), key=_value)[0], null
-
-
-def _value(scored: tuple[Model, float]) -> float:
-    return scored[1]

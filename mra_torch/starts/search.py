@@ -41,6 +41,7 @@ class Search:
     retune: Callable[[Model], Model]
     hard: bool  # align each row to one class and shift
     patience: int  # rounds in a row that may fail, and one more from three classes up
+    doubt: float = 0.0  # If the likelihood is believed less: what a round must gain, at one try.
 
     def polish(self, model: Model, least: int = 1) -> tuple[Model, float]:
         iterations = range(least, PILOT_ITERATIONS)
@@ -125,9 +126,11 @@ class Search:
             extra = _extra_classes(num_classes) + max(num_classes - best.num_classes, 0)
             grown = self.polish(self.grow(best, extra), least=4)[0]
             trial, value = self.polish(self.prune(grown, num_classes))
-            failures = 0 if value > to_beat + pilot_margin(trial, self.pilot) else failures + 1
+            margin = pilot_margin(trial, self.pilot) + self.doubt
+            failures = 0 if value > to_beat + margin else failures + 1
             if value > to_beat:
                 best, to_beat = trial, value
-            if failures >= self.patience + (num_classes > 2) or (to_beat < hurdle and not grew):
+            allowed = self.patience + (num_classes > 2 and not self.doubt)
+            if failures >= allowed or (to_beat < hurdle and not grew):
                 break
         return best, to_beat
