@@ -16,13 +16,14 @@ from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.core.tensors import power
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model
-from mra_torch.uncertainty.checks import bursts, empty, hum, saturation, variation
+from mra_torch.uncertainty.checks import bursts, empty, hum, rhythm, saturation, variation
 
-CHECKS = (variation, saturation, empty, hum, bursts)
+CHECKS = (variation, saturation, empty, hum, bursts, rhythm)
 # A pattern of relative size s is taken as an error of this many s. The true error can reach s, which
 # is then two thirds of the three deviations that the verdict promises.
 ERROR_PER_SIZE = 0.5
 POOR = 0.2  # the size from which the signals are a poor summary of their rows
+NOTABLE = 0.6 * POOR  # and from which a finding gets a note
 # The rows looked at, which hold at most this many values: all of a few, and a share of many.
 FEWEST_ROWS, SHARE_OF_ROWS, MOST_VALUES = 2000, 1 / 64, 1 << 19
 
@@ -38,8 +39,9 @@ class Misfit:
         return math.hypot(*self.sizes.values())
 
     def notes(self, advice: str) -> list[str]:
-        """On the findings that are large, of which a poor fit has at least one."""
-        large = {x: size for x, size in self.sizes.items() if size > POOR / len(CHECKS) ** 0.5}
+        """On the findings that are large, and on the largest in a poor fit."""
+        least = min(NOTABLE, max(self.sizes.values()) if self.size > POOR else NOTABLE)
+        large = {note: size for note, size in self.sizes.items() if size >= least}
         return [note.format(size=size, advice=advice) for note, size in large.items()]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import true_error
-from scipy.signal import resample
+from scipy.signal import butter, lfilter, resample, sosfilt
 
 import mra_torch as mra
 
@@ -73,6 +73,20 @@ def test_noise_in_bursts_is_not_a_trusted_signal():
     result = mra.recover(mra.simulate(SIGNALS[:1], 6000, 0).observations.numpy() + noise, 1)
     assert any("bursts" in note for note in result.notes)
     assert true_error(result, SIGNALS[:1]) < 3 * result.predicted_error
+
+
+def test_a_resonance_in_the_noise_is_not_hum():
+    noise = lfilter([0.3], [1, -0.5, 0.64], np.random.default_rng(0).normal(size=3000 * 40))
+    rows = mra.simulate(SIGNALS[:1], 3000, 0).observations.numpy() + noise.reshape(3000, 40)
+    result = mra.recover(rows, 1)
+    assert (result.verdict, result.predicted_error < 0.05) == ("ok", True)
+
+
+def test_a_rhythm_in_the_noise_is_not_a_signal():
+    random = np.random.default_rng(0)
+    band = sosfilt(butter(6, [0.05, 0.3], "band", output="sos"), random.normal(size=600 * 32))
+    rows = (band / band.std() + 0.1 * random.normal(size=len(band))).reshape(600, 32)
+    assert mra.recover(rows, 1, edges="open", gain="signed").verdict != "ok"
 
 
 def test_what_the_prior_hides_counts_as_error():

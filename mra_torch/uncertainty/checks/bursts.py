@@ -17,7 +17,7 @@ NOTE = (
     "The noise comes in bursts, or changes its colour along the rows, and in rows this faint it "
     "could make up {size:.0%} of the signal. Drop the rows with bursts, or undo any stretching."
 )
-SHORTEST = 10  # samples; shorter rows have no quick changes to compare the slowest with
+SHORTEST = 12  # samples; shorter rows have no quick changes to compare the slowest with
 
 
 def errors(residuals: Residuals, rows: Batch, count: int) -> Tensor:
@@ -26,6 +26,7 @@ def errors(residuals: Residuals, rows: Batch, count: int) -> Tensor:
     if length < SHORTEST:
         return 0 * model.signals[:, None]
     regular = residuals.regular[..., :length]
+    regular[..., [0, 1, -2, -1]] = False  # Coloured noise that is cut from a recording jumps there.
     values = (residuals.whitened * residuals.weights.sqrt())[..., :length] * regular
     squares = values.square()
     squares -= regular * squares.sum(2, True) / regular.sum(2, True).clamp_min(1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.gain import NormalGain
 from mra_torch.likelihood.em import pilot_em
+from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model
 
@@ -25,7 +26,10 @@ LOW_GAIN = 0.4  # of the median. The gain drawn for a row of noise seldom reache
 def errors(residuals: Residuals, rows: Batch, count: int) -> Tensor:
     model, share = residuals.model, 0.0
     if model.scales_rows or model.noise.memory:  # Such rows would have called for one of these.
-        share = max(_by_a_class(model, rows[:TEST_ROWS]), _by_gains(residuals.gains.flatten()))
+        # The gains of a flat class are only drawn from their prior.
+        shown = (model.row_snr >= min(ALIGNABLE_SNR, float(model.row_snr.max())))[residuals.labels]
+        gains = residuals.gains.flatten()[shown if shown.any() else ~shown]
+        share = max(_by_a_class(model, rows[:TEST_ROWS]), _by_gains(gains))
     return share * model.centred_signals[:, None]
 
 
