@@ -66,6 +66,10 @@ class FractionalShifts(Shifts):
     def size(self) -> int:
         return self.points
 
+    @property
+    def is_unitary(self) -> bool:
+        return self.d % 2 == 1
+
     def adapted(self, signals: Tensor, precision: Tensor, coarse: bool = False) -> Self:
         other = self.resolving(self.d, signals, precision, SEARCH_POINTS if coarse else FIT_POINTS)
         return self if 0.9 < self.points / other.points < 1.5 else other
@@ -81,7 +85,7 @@ class FractionalShifts(Shifts):
         return torch.view_as_complex(weights @ self._waves(1, weights))
 
     def energy(self, signals: Tensor, precision: Tensor) -> Tensor:
-        if self.d % 2:
+        if self.is_unitary:
             return super().energy(signals, precision)
         last = (torch.view_as_real(signals)[:, :, -1:] * self._waves(0.5, precision)).sum(3)
         rest = super().energy(signals[..., :-1], precision[..., :-1])
@@ -89,7 +93,7 @@ class FractionalShifts(Shifts):
 
     def normal(self, signals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         predicted, mass = super().normal(signals, weights)
-        if self.d % 2:
+        if self.is_unitary:
             return predicted, mass
         resultant, bound = self.resultant(weights)[..., None], mass.repeat(1, 1, 1, self.d // 2 + 1)
         predicted[..., -1] = (predicted[..., -1] + resultant * signals[..., -1].conj()) / 2

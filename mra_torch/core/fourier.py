@@ -13,6 +13,7 @@ from mra_torch.core.shifts import degrees_of_freedom
 # On a CPU, an FFT whose length has a large prime factor is 8 times slower. Up to this many
 # frequencies a matrix product beats it.
 MAX_DENSE_FREQUENCIES = 128
+FEW_CHANNELS = 4  # With more, a matrix product for each frequency beats a loop over them.
 
 
 def is_fast(length: int, primes: tuple[int, ...] = (2, 3, 5, 7, 11, 13)) -> bool:
@@ -87,12 +88,17 @@ def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     dense, stride = _by_matrix(real, points, frequencies), -(-2 * (frequencies - 1) // points)
     counted = degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
     counted = torch.ones_like(counted) if dense else counted  # irfft counts most frequencies twice
-    first, *others = torch.complex(real / counted, templates.imag / -counted).unbind(1)
+    templates = torch.complex(real / counted, templates.imag / -counted)
+    first, *others = templates.unbind(1)
+    many = templates.permute(2, 1, 0).contiguous() if len(others) >= FEW_CHANNELS else None
 
     def correlate(rows: Tensor) -> Tensor:
-        cross = rows[:, :1] * first
-        for channel, template in enumerate(others, 1):
-            cross = torch.addcmul(cross, rows[:, channel, None], template)
+        if many is not None:
+            cross = (rows.permute(2, 0, 1).contiguous() @ many).permute(1, 2, 0).contiguous()
+        else:
+            cross = rows[:, :1] * first
+            for channel, template in enumerate(others, 1):
+                cross = torch.addcmul(cross, rows[:, channel, None], template)
         if dense:
             return torch.view_as_real(cross).flatten(2) @ _matrix(points, frequencies, real.dtype).T
         values = transform(irfft, cross, n=stride * points, norm="forward")

@@ -33,6 +33,11 @@ class Shifts(Part):
         """G."""
         return self.d
 
+    @property
+    def is_unitary(self) -> bool:
+        """Whether a row shows all of each coefficient, under every element."""
+        return True
+
     def act(self, signals: Tensor, elements: Tensor) -> Tensor:
         """Each of ``signals (n, C, F)`` under its own element, numbered from 0 to G − 1."""
         frequency = torch.arange(signals.shape[-1], device=signals.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.core.fourier import samples_of
-from mra_torch.core.tensors import map_tensors
+from mra_torch.core.tensors import map_tensors, power
 from mra_torch.model.group import Shifts
 from mra_torch.model.noise import Noise
 
@@ -69,12 +69,20 @@ class CTF(Operator):
         return signals * self.values.to(signals.real.dtype)
 
     def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
-        return group.energy(signals, noise.precision * self.values.square())
+        gram = self.values.square()
+        if not group.is_unitary:
+            return group.energy(signals, noise.precision * gram)
+        return (gram.flatten(1) @ (noise.precision * power(signals)).flatten(1).T.to(gram))[
+            ..., None
+        ]
 
     def normal(
         self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
     ) -> tuple[Tensor, Tensor]:
         gram = self.values[:, None].square()
+        if group.is_unitary and not per_row:
+            mass = torch.tensordot(weights.sum(2).T, gram[:, 0].to(weights), 1)[None]
+            return mass * signals, mass
         predicted, bound = (x * gram for x in group.normal(signals, weights))
         return (predicted, bound) if per_row else (predicted.sum(0, True), bound.sum(0, True))
 
