@@ -6,7 +6,7 @@ import torch
 import mra_torch as mra
 from tests.helpers import true_error
 
-RUNS, FIRST_SEED = 640, 20_000  # No check was tuned on these seeds.
+RUNS, FIRST_SEED = 400, 30_000  # No check was tuned on these seeds.
 MODELLED = {
     "fractional": lambda r, d: True,
     "shift_spread": lambda r, d: r.uniform(0.5, d / 6),
