@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mra_torch.app.problem import Comparison
-from mra_torch.basis.pixels import PixelBasis
+from mra_torch.basis.base import ImageBasis
 from mra_torch.core.tensors import as_channels
 from mra_torch.results.result import Result
 
@@ -43,7 +43,7 @@ def _label(result: Result, k: int) -> str:
 
 def signals_figure(result: Result, comparison: Comparison | None) -> Figure:
     """Each class with its weight: a curve with its 95% band over the truth, or an image."""
-    if isinstance(result.basis, PixelBasis):
+    if isinstance(result.basis, ImageBasis):
         return _images_figure(result, comparison)
     count = min(result.num_classes, MOST_PANELS)
     columns = 1 if count <= 4 else 2
@@ -98,7 +98,7 @@ def _images_figure(result: Result, comparison: Comparison | None) -> Figure:
 
 def diagnostics_figure(result: Result) -> Figure:
     """How far to trust each frequency, what the fit leaves, and any noise colour, shifts and BIC."""
-    model, images = result.model.in_rows(), isinstance(result.basis, PixelBasis)
+    model, images = result.model.in_rows(), isinstance(result.basis, ImageBasis)
     coloured = result.decisions["noise"] == "coloured" and not images
     learned = result.decisions.get("shift_distribution") == "learned"
     wanted = [True, coloured, learned, bool(result.criteria), result.residual_variance is not None]

@@ -12,7 +12,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
-from mra_torch.core.fourier import half_spectrum, is_fast, samples_of
+from mra_torch.core.fourier import fast_length, half_spectrum, samples_of
 from mra_torch.core.tensors import power
 from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import statistics
@@ -57,10 +57,7 @@ class FractionalShifts(Shifts):
         """A grid that is fine enough for these signals, and quick to transform."""
         # More than d points, or the triples that wrap around would stay invariant.
         least = max(min(points_needed(d, signals, precision, per_turn), MAX_POINTS), 1.5 * d)
-        points = math.ceil(least / 4) * 4
-        while not is_fast(points, (2, 3, 5)):
-            points += 4
-        return cls(d, points)
+        return cls(d, fast_length(least))
 
     @property
     def size(self) -> int:

@@ -1,44 +1,29 @@
-"""Square images as coefficients on which a rotation acts as a cyclic shift."""
+"""The basis of image results that were saved before there was a CTF, so that they still label."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
-from mra_torch.basis.base import Basis, Reading, Score
-from mra_torch.images.geometry import radii, resample, translate
-from mra_torch.model import Batch
+from mra_torch.basis.base import ImageBasis, Reading, Score
+from mra_torch.basis.offsets import stencil
+from mra_torch.images.geometry import levelled, radii, resample, translate
+from mra_torch.model import Batch, Model
 
 # The spacing of each 3 × 3 search for a particle's centre, in pixels of the cropped image. Tuned.
 STENCIL_STEPS = (1.5, 1.0)
 
 
-def levelled(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Images less their background, which is the mean of their corners, and that background."""
-    size = images.shape[-1]
-    corners = (radii(size, images.device) >= size / 2).flatten().to(images.dtype)
-    rough = images[:, :1, :1]  # taken out first, so that a constant image comes out exactly zero
-    images = images - rough
-    level = (images.flatten(1) @ (corners / corners.sum()))[:, None, None]
-    return images.sub_(level), (rough + level).flatten()
-
-
-def stencil(step: float, device: torch.device) -> Tensor:
-    """The nine offsets ``(9, 2)`` around zero."""
-    axis = torch.tensor([-step, 0, step], dtype=torch.float32, device=device)
-    return torch.cartesian_prod(axis, axis)
-
-
 @dataclass(frozen=True)
-class PixelBasis(Basis):
+class PixelBasis(ImageBasis):
     """Images are levelled, scaled, Fourier-cropped, centred, and multiplied by ``functions``."""
 
     kind = "pixels"
-    schema: ClassVar = Basis.schema | {
-        "scale": "scale",
+    schema: ClassVar = ImageBasis.schema | {
         "functions": "functions",
         "slots": "slots",
         "channels": "channels",
@@ -47,7 +32,6 @@ class PixelBasis(Basis):
         "finder": "finder",
     }
 
-    scale: float
     functions: Tensor  # (M, size, size)
     slots: Tensor  # (M,): where each product goes among the real and imaginary parts of (C, F)
     channels: int
@@ -65,16 +49,19 @@ class PixelBasis(Basis):
         faults = self.faults(images.flatten(1).square().mean(1), 0.0)
         return images.masked_fill_((faults > 0)[:, None, None], 0), faults
 
-    def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
+    def reader(self, model: Model, score: Score) -> Callable[[Tensor], Reading]:
+        return partial(self._read, score=score)
+
+    def _read(self, chunk: Tensor, score: Score) -> Reading:
         images, faults = self.prepare(chunk)
         batch, offsets = self.centred(resample(images, self.size), score)
         offsets = offsets * (faults == 0)[:, None] * (self.shape[0] / self.size)
         return Reading(batch, faults, offsets)
 
-    def centred(self, images: Tensor, score: Score | None) -> tuple[Batch, Tensor]:
+    def centred(self, images: Tensor, score: Score) -> tuple[Batch, Tensor]:
         """The coefficients of cropped images once they are centred, and their offsets."""
         offsets = images.new_zeros((len(images), 2))
-        if self.finder is not None and score is not None:
+        if self.finder is not None:
             offsets = self.first_offsets(images)
             for step in STENCIL_STEPS:
                 offsets = self.better_offsets(images, offsets, step, score)
@@ -117,9 +104,3 @@ class PixelBasis(Basis):
     @property
     def decisions(self) -> dict[str, str]:
         return {"centring": "never" if self.finder is None else "always"}
-
-    def flat(self, signals: Tensor) -> Tensor:
-        return signals[0, 0, 0]
-
-    def shift_values(self, shifts: Tensor) -> Tensor:
-        return shifts * (360 / self.d)

@@ -1,6 +1,7 @@
 """Rows of samples, centred and scaled, as Fourier coefficients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.fourier import half_spectrum
 from mra_torch.core.tensors import as_channels
 from mra_torch.metrics.signals import rho
-from mra_torch.model import Batch, Mask, Operator
+from mra_torch.model import Batch, Mask, Model, Operator
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
 CALIBRATION_ROWS = 2048
@@ -93,7 +94,10 @@ class SampleBasis(Basis):
         offset = means[usable].mean(0).to(sample.dtype.to_real()).double()
         return cls(shape, sample.is_complex(), limit, offset, scale, gaps)
 
-    def read(self, chunk: Tensor, score: Score | None = None) -> Reading:
+    def reader(self, model: Model, score: Score) -> Callable[[Tensor], Reading]:
+        return self.read
+
+    def read(self, chunk: Tensor) -> Reading:
         rows = as_channels(chunk)
         if rows.dtype != torch.float64 and self.is_coarse:
             rows = rows.double()

@@ -1,5 +1,6 @@
 """Fourier transforms that stay fast at awkward lengths, and accept empty batches."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -21,6 +22,14 @@ def is_fast(length: int, primes: tuple[int, ...] = (2, 3, 5, 7, 11, 13)) -> bool
         while length % prime == 0:
             length //= prime
     return length == 1
+
+
+def fast_length(least: float) -> int:
+    """The next multiple of 4 whose FFT is quickest."""
+    length = math.ceil(least / 4) * 4
+    while not is_fast(length, (2, 3, 5)):
+        length += 4
+    return length
 
 
 def _by_matrix(x: Tensor, points: int, frequencies: int) -> bool:

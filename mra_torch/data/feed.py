@@ -1,26 +1,35 @@
 """Moving chunks to the device that computes."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from mra_torch.core.tensors import map_tensors, moved
 
-def feed(chunks: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
+T = TypeVar("T")  # a tensor, or a value that holds some
+
+
+def feed(chunks: Iterable[T], device: torch.device) -> Iterator[T]:
     """``chunks`` on ``device``. A GPU gets each from pinned memory while the last one computes."""
     if device.type != "cuda":
-        yield from (chunk.to(device) for chunk in chunks)
+        yield from (moved(chunk, device) for chunk in chunks)
         return
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    for chunk in chunks:
-        if chunk.is_cuda:
-            yield chunk.to(device)
-            continue
+
+    def sent(tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            return tensor.to(device)
         # The host runs ahead of the GPU, so this copy overlaps the kernels already queued.
         with torch.cuda.stream(copying):
-            moved = chunk.pin_memory().to(device, non_blocking=True)
+            copy = tensor.pin_memory().to(device, non_blocking=True)
         computing.wait_stream(copying)
-        moved.record_stream(computing)
+        copy.record_stream(computing)
+        return copy
+
+    for chunk in chunks:
+        chunk = map_tensors(sent, chunk)
         queued = computing.record_event()
-        yield moved
+        yield chunk
         queued.synchronize()  # at most two chunks are in flight

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_range
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.columns import columns_to_skip
-from mra_torch.data.formats.opening import READERS, open_array, reading
+from mra_torch.data.formats.opening import PARTICLE_TABLES, READERS, open_array, reading
 from mra_torch.data.formats.stored import Stored
 from mra_torch.data.source import Source, share
 
@@ -106,6 +107,7 @@ def read(
     key: str | None = None,
     layout: str | None = None,
     exclude: Sequence[int | str] | None = None,
+    pixel_size: float | None = None,
 ) -> Source:
     """Open a file, a folder or a glob of files as one data set. Binary formats are read as needed.
 
@@ -119,14 +121,17 @@ def read(
     exclude
         Columns to leave out, by heading or by number from 0. Those that are plainly an index, a
         time or a label are always left out; the source's ``notes`` list them.
+    pixel_size
+        Of images, in Å, in place of the file's.
     """
     path = Path(path).expanduser()
     if layout not in (None, "rows", "columns"):
         raise InputError(f"data.layout must be rows or columns, got {layout!r}.")
-    if path.suffix.lower() == ".star":
-        from mra_torch.data.formats.star import Particles  # needs the optional packages
+    pixel_size = None if pixel_size is None else check_range("pixel_size", pixel_size, 1e-6)
+    if path.suffix.lower() in PARTICLE_TABLES:
+        from mra_torch.data.particles import Particles  # needs an optional package
 
-        return Particles(path)
+        return Particles(path, pixel_size)
     exclude = [exclude] if isinstance(exclude, int | str) else exclude
     arrays = {file: open_array(file, key) for file in find_files(path)}
     parts, notes = [], dict[str, None]()
@@ -141,7 +146,9 @@ def read(
             f"{parts[0].path} holds {shapes[0][0]} rows of {shapes[0][-1]} samples. If each column is an "
             "observation, add data.layout=columns; otherwise add data.layout=rows."
         )
-    return FileSource(str(path), parts, list(notes))
+    source = FileSource(str(path), parts, list(notes))
+    source.pixel_size = pixel_size or source.pixel_size
+    return source
 
 
 def read_signals(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mra_torch.basis.base import Basis
+from mra_torch.basis.samples import SampleBasis
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.shard import Shard, usable
 from mra_torch.data.source import Source
@@ -56,11 +56,11 @@ class SourceRows(Rows):
     sampled: list[Batch]  # all usable rows that were sampled
     sample_census: Tensor
     ranks: Ranks
-    reading: tuple[Basis, torch.dtype, bool]  # the arguments of `Shard.batches`
+    reading: tuple[SampleBasis, torch.dtype, bool]  # the arguments of `Shard.batches`
 
     @classmethod
     def of(
-        cls, ranks: Ranks, basis: Basis, sample: Tensor, dtype: torch.dtype, many_passes: bool
+        cls, ranks: Ranks, basis: SampleBasis, sample: Tensor, dtype: torch.dtype, many_passes: bool
     ) -> "SourceRows":
         found = (usable(basis, chunk, dtype) for chunk in sample.split(ranks.shard.chunk_size))
         batches, counts = zip(*found, strict=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mra_torch.core.errors import InputError
 from mra_torch.core.tensors import as_tensor
+from mra_torch.images.ctf import Picks
 
 # Values per chunk when a source is read for its own sake: 4 MB in float32.
 CHUNK_VALUES = 1 << 20
@@ -44,6 +45,10 @@ class Source(ABC):
 
         With ``parts`` above one, only share number ``part``; together the shares hold each row once.
         """
+
+    def picks(self, size: int, part: int = 0, parts: int = 1) -> Iterator[Picks]:
+        """`chunks` of images as they are stored, with any origins and CTFs beside them."""
+        return map(Picks, self.chunks(size, part, parts))
 
     def take(self, indices: np.ndarray) -> Tensor:
         """The rows with these numbers."""

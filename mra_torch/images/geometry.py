@@ -18,6 +18,16 @@ def radii(size: int, device: torch.device) -> Tensor:
     return torch.hypot(axis, axis[:, None])
 
 
+def levelled(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Images less their background, which is the mean of their corners, and that background."""
+    size = images.shape[-1]
+    corners = (radii(size, images.device) >= size / 2).flatten().to(images.dtype)
+    rough = images[:, :1, :1]  # taken out first, so that a constant image comes out exactly zero
+    images = images - rough
+    level = (images.flatten(1) @ (corners / corners.sum()))[:, None, None]
+    return images.sub_(level), (rough + level).flatten()
+
+
 def resample(images: Tensor, size: int) -> Tensor:
     """``(..., H, H)`` cropped or padded in Fourier space to ``size``, about the centre."""
     old, device = images.shape[-1], images.device

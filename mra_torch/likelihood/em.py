@@ -96,6 +96,14 @@ def pilot_em(
     return model, value
 
 
+def online_step(
+    model: Model, running: Statistics | None, stats: Statistics, kept: float
+) -> tuple[Model, Statistics]:
+    """An M step on ``stats`` and a share ``kept`` of the ``running`` sums; and those, about its model."""
+    running = stats if running is None else running * kept + stats
+    return m_step(model, running), running.moved(_safe_step(model, running))
+
+
 def minibatch_em(
     model: Model, batches: Iterable[Batch], forgetting: float = 0.6, report: Report = silent
 ) -> Model:
@@ -108,6 +116,6 @@ def minibatch_em(
     for number, batch in enumerate(batches, 1):
         stats, share = statistics([batch], model), number**-forgetting
         report(model, float(stats.log_likelihood / stats.count))
-        running = stats if running is None else running * (1 / share - 1) + stats
-        model, running = m_step(model, running), running.moved(_safe_step(model, running)) * share
+        model, running = online_step(model, running, stats, 1 / share - 1)
+        running *= share
     return model

@@ -33,6 +33,12 @@ class Statistics:
     def __mul__(self, factor: float) -> Self:
         return map_tensors(lambda x: x * factor, self)
 
+    def selected(self, classes: Tensor, shares: Tensor) -> Self:
+        """For a model of these ``classes``, each of which gets a share of its sums."""
+        names = "responsibilities", "variants", "residual", "curvature"
+        sums = {name: getattr(self, name)[classes].transpose(0, -1) * shares for name in names}
+        return replace(self, **{name: x.transpose(0, -1) for name, x in sums.items()})
+
     def moved(self, step: Tensor) -> Self:
         """The same sums about signals that are ``step (K, C, F)`` further on."""
         gained = 2 * (self.residual * step.conj()).real - self.curvature * power(step)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mra_torch.basis.base import Basis, Score
+from mra_torch.basis.base import Basis, Reading, Score
 from mra_torch.core.devices import chunk_rows, full_precision, resolve_device
 from mra_torch.core.errors import InputError
 from mra_torch.core.tensors import moved
@@ -63,9 +63,9 @@ def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, ...]:
     return labels, shifts, probabilities, gains, mirrored, (terms.dimension > 0.5).expand(len(rows))
 
 
-def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> Assignment:
+def _assign(reading: Reading, likelihood: Likelihood, basis: Basis, width: int) -> Assignment:
     """``width`` is the number of classes, spare ones included."""
-    batch, faults, offsets = basis.read(chunk, scorer(likelihood.model))
+    batch, faults, offsets = reading
     usable, classes = faults == 0, likelihood.model.num_classes
     batch = replace(batch, coefficients=torch.where(usable[:, None, None], batch.coefficients, 0))
     parts = [_classify(likelihood, part) for part in likelihood.chunks([batch])]
@@ -73,7 +73,7 @@ def _assign(chunk: Tensor, likelihood: Likelihood, basis: Basis, width: int) -> 
     usable &= seen
     kept = usable & (labels < classes)
     probabilities = probabilities[:, :classes].float().where(usable[:, None], 0)
-    found = labels.where(kept, -1), basis.shift_values(shifts.where(kept, 0))
+    found = labels.where(kept, -1), basis.shift_values(shifts.where(kept, 0), likelihood.model.d)
     probabilities = pad(probabilities, (0, width - classes))
     return Assignment(*found, probabilities, offsets, gains.where(kept, 0), mirrored & kept)
 
@@ -89,7 +89,10 @@ def assign_chunks(
     device = resolve_device(device, source.device)
     likelihood, basis = Likelihood(moved(model, device)), moved(basis, device)
     size = chunk_rows(torch.Size(basis.shape).numel(), device)
-    for chunk in feed(source.chunks(size), device):
+    with torch.no_grad(), full_precision():
+        read = basis.reader(likelihood.model, scorer(likelihood.model))
+    chunks: Iterator[Any] = source.picks(size) if basis.reads_picks else source.chunks(size)
+    for chunk in feed(chunks, device):
         with torch.no_grad(), full_precision():
-            found = _assign(chunk, likelihood, basis, width)
+            found = _assign(read(chunk), likelihood, basis, width)
         yield moved(found, source.device)

@@ -44,6 +44,8 @@ class Result:
     # each class in use and each sample, the variance of the aligned residuals over the noise's.
     misfit: float | None = None
     residual_variance: Tensor | None = None
+    # (K,), for images: in Å, or in pixels if their size is unknown. NaN is coarser than can be told.
+    resolution: Tensor | None = None
 
     @property
     def num_classes(self) -> int:

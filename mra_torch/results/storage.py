@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.registry import ASSUMPTIONS
+from mra_torch.basis.disc import DiscBasis
 from mra_torch.basis.pixels import PixelBasis
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import InputError
@@ -27,12 +28,13 @@ FORMAT_VERSION = 2
 RESULT = (  # noqa: SIM905
     "signals weights sigma stderr converged verdict predicted_error rows_needed undetermined snr "
     "spare decisions set_aside criteria notes count log_likelihood method stage finished misfit "
-    "residual_variance"
+    "residual_variance resolution"
 ).split()
-ABSENT = {"basis/gaps": False, "misfit": None, "residual_variance": None}  # from older files
+# What older files lack.
+ABSENT = {"basis/gaps": False} | dict.fromkeys(("misfit", "residual_variance", "resolution"))
 # Each saved name, and the field that holds it.
 MODEL = {"coefficients": "signals", "weights": "weights", "empty_classes": "empty_classes"}
-BASES = {basis.kind: basis for basis in (SampleBasis, PixelBasis)}
+BASES = {basis.kind: basis for basis in (SampleBasis, DiscBasis, PixelBasis)}
 _PARTS: list[Any] = [
     Shifts,
     Noise,

@@ -24,6 +24,7 @@ from mra_torch.data.formats.stored import Stored
 NUMERIC = "biufc"
 # A larger member of an .npz archive is unpacked to a temporary file, not into memory.
 ARCHIVE_MEMORY_BYTES = 1 << 26
+IMOD_STAMP = 1146047817  # With it, bytes are unsigned unless the lowest bit of the next word is set.
 
 
 def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -140,14 +141,19 @@ def mrc(path: Path) -> dict[str, Stored]:
     import mrcfile
 
     # Published stacks often break the standard in ways that do not touch the pixels.
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.simplefilter("always")
-        with mrcfile.mmap(path, permissive=True) as file:
-            if file.data is None:
-                raise ValueError(f"it is truncated, or no MRC file ({complaints[-1].message})")
-            shape, dtype, offset = file.data.shape, file.data.dtype, file.data.offset
-            pixel = float(file.voxel_size.x)
-    shape = (math.prod(shape[:-2]), *shape[-2:])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with mrcfile.open(path, permissive=True, header_only=True) as file:
+            header = file.header
+    shape, offset = (int(header.nz), int(header.ny), int(header.nx)), 1024 + int(header.nsymbt)
+    dtype = mrcfile.utils.data_dtype_from_header(header)
+    stamp, flags = np.frombuffer(header.tobytes(), header.nx.dtype, 2, 152)
+    if dtype == np.int8 and stamp == IMOD_STAMP and not flags & 1:
+        dtype = np.dtype(np.uint8)
+    size = offset + math.prod(shape) * dtype.itemsize
+    if min(*shape, offset) < 0 or path.stat().st_size < size:
+        raise ValueError(f"it is truncated, or no MRC file: its header gives the shape {shape}")
+    pixel = float(header.cella.x) / int(header.mx) if header.mx else 0.0
     known = math.isfinite(pixel) and pixel > 0
     stored = Stored(shape, lambda where: np.memmap(path, dtype, "r", offset, shape)[where])
     return {"": replace(stored, pixel_size=pixel) if known else stored}

@@ -17,6 +17,7 @@ READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".dat"), text.table),
     **dict.fromkeys((".mrc", ".mrcs"), binary.mrc),
 }
+PARTICLE_TABLES = (".star", ".cs")
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def open_array(path: Path, key: str | None = None, vectors: bool = False) -> Sto
     check_file(path)
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise InputError(
-            f"Cannot read {path}: its extension is none of {', '.join(READERS)}, .star."
+            f"Cannot read {path}: its extension is none of {', '.join([*READERS, *PARTICLE_TABLES])}."
         )
     with reading(path):
         arrays = reader(path)
