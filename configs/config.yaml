@@ -33,7 +33,9 @@ model:
   max_passes: null
 
 images:
-  crop: 65 # larger boxes are Fourier-cropped to this for finding classes and angles
+  diameter: null # of the particle, in Å; null estimates it
+  ctf: auto # what the stored images are, if the table does not say: raw | phase_flipped | premultiplied | none
+  crop: 65 # larger boxes are Fourier-cropped to at most this for finding classes and angles
   detail: 129 # and to this for averaging
   centring: auto # always | never
   empty_picks: true # set aside images with no particle

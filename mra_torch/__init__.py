@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mra_torch import nn
 from mra_torch.api.images import recover_images
 from mra_torch.api.rows import recover
+from mra_torch.api.selection import select_particles
 from mra_torch.assumptions.options import Options
 from mra_torch.core.errors import FitError, InputError, MRAError, OutputError
 from mra_torch.core.shifts import shift
@@ -47,6 +48,7 @@ __all__ = [
     "recover",
     "recover_images",
     "rho",
+    "select_particles",
     "shift",
     "simulate",
     "simulate_images",

@@ -19,7 +19,7 @@ from mra_torch.data.ranks import Ranks
 from mra_torch.data.source import Source, as_source
 from mra_torch.images.ctf import STATES
 from mra_torch.images.geometry import levelled
-from mra_torch.particles.classification import ROUNDS, Classes, Classifier
+from mra_torch.particles.classification import ROUNDS, Classifier, State
 from mra_torch.particles.extent import NARROWEST
 from mra_torch.particles.report import final_result, preview
 from mra_torch.particles.sample import load_sample, scale_of
@@ -29,6 +29,7 @@ from mra_torch.results.summary import Request
 
 SMALLEST_BOX = 12  # The basis then has about 60 functions.
 FEWEST_PER_CLASS = 5  # Fewer leave no residual to learn the noise from.
+FEWEST_TO_CHOOSE = 50  # particles per class, where num_classes="auto" starts from
 # Classes are learnt on a random sample, of 17 kB a particle; the averages use all.
 SAMPLE_IMAGES, SAMPLE_PER_CLASS = 10_000, 300
 # The basis fixes the first two, and a power law in the angular frequency would mean nothing. Views
@@ -108,38 +109,42 @@ def recover_images(
     ranks = Ranks(source, device, group, monitor.on_read)
 
     def classify() -> Result:
-        basis = DiscBasis((box, box), False, math.inf, scale_of(source), pixel_size, ctf, crop, crop)
+        basis = DiscBasis(
+            (box, box), False, math.inf, scale_of(source), pixel_size, ctf, crop, crop
+        )
         keep_junk = settings.options.junk == "keep"
         basis, usable = load_sample(ranks, basis, count, settings.seed, keep_junk)
         _check_count(source, usable, classes)
         if basis.rings is None and ctf in STATES:
             raise InputError(f"ctf={ctf} needs CTF values, and {source.name} has none.")
-        if isinstance(old, DiscBasis) and centring != "never":
-            basis = replace(basis, spread=old.spread)
+        most = max(1, min(settings.options.max_classes, usable // FEWEST_TO_CHOOSE))
+        state, first = State(basis, classes or most, criteria=None if classes else {}), 0
+        if start is not None:
+            state, first = _resumed(state, start, centring, device)
         watch = partial(preview, monitor, request, usable)
-        classifier = Classifier(ranks, basis, usable, settings, centring, empty_picks, share, watch)
-        found = classifier.run(classes, *_resumed(start, classes, basis.scale, device))
+        classifier = Classifier(ranks, crop, usable, settings, centring, empty_picks, share, watch)
+        state, model = classifier.run(state, first)
         ranks.shard.kept = None
-        return final_result(ranks, monitor, request, detail, *found)
+        return final_result(ranks, monitor, request, detail, share is not None, state, model)
 
     with torch.no_grad(), full_precision():
         return moved(ranks.run(classify), source.device)
 
 
-def _resumed(
-    start: Result | None, classes: int | None, scale: float, device: torch.device
-) -> tuple[int, Classes | None, float | None]:
-    """The round to go on from, the classes so far, and their disc as a share of the box."""
-    if start is None:
-        return 0, None, None
-    count, stages = start.model.num_classes, [plan.stage for plan in ROUNDS]
-    first = stages.index(start.stage) + 1 if start.stage in stages else len(stages) - 2
-    first = min(first, len(stages) - 1 if count == classes else 1)
-    images = levelled(start.signals[:count].to(device))[0] / scale
-    known = Classes(images, start.model.weights[:count].to(device))
-    if not isinstance(start.basis, DiscBasis) or start.basis.width == start.basis.size:
-        return min(first, 1), known, None
-    return first, known, start.basis.width / start.basis.size
+def _resumed(state: State, start: Result, centring: str, device: torch.device) -> tuple[State, int]:
+    """With the classes of ``start``, and the round to go on from."""
+    count, stages, old = start.model.num_classes, [plan.stage for plan in ROUNDS], start.basis
+    images = levelled(start.signals[:count].to(device))[0] / state.basis.scale
+    state = replace(state, images=images, weights=start.model.weights[:count].to(device))
+    if not isinstance(old, DiscBasis):
+        return state, 1
+    basis = replace(state.basis, spread=old.spread * (centring != "never"))
+    diameter = old.width / old.size if old.width < old.size else None
+    first = stages.index(start.stage) + 1 if start.stage in stages else stages.index("refinement")
+    same = count == state.wanted and state.criteria is None
+    return replace(state, basis=basis, diameter=diameter), min(
+        first, len(stages) - 1 if same else 1
+    )
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -159,7 +164,10 @@ def _share_of_box(diameter: float, pixel_size: float | None, box: int) -> float:
     if pixel_size is None:
         raise InputError("diameter is in Å, so it needs the pixel size. Give pixel_size too.")
     width = box * pixel_size
-    return check_range("diameter, in Å,", diameter, round(NARROWEST / 2 * width, 1), round(width, 1)) / width
+    return (
+        check_range("diameter, in Å,", diameter, round(NARROWEST / 2 * width, 1), round(width, 1))
+        / width
+    )
 
 
 def _check_count(source: Source, count: int, classes: int | None) -> None:

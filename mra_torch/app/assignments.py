@@ -55,7 +55,7 @@ def write_assignments(
 ) -> list[int]:
     """Label the first ``most`` observations. Returns how many are set aside, then each class's."""
     counts, done, kept = torch.zeros(result.num_classes + 1, dtype=torch.int64, device=CPU), 0, []
-    write_star = getattr(source, "write", None)
+    classified = getattr(source, "classified", None)
     with (
         atomic(folder / "assignments.csv") as path,
         path.open("w", encoding="utf-8", errors="replace", newline="") as file,
@@ -68,13 +68,18 @@ def write_assignments(
             file.write("" if done else ",".join(columns) + "\n")
             file.write("".join(map((",".join(formats) + "\n").__mod__, zip(*values, strict=True))))
             counts += torch.bincount(found.labels + 1, minlength=len(counts))
-            kept += [found] if write_star else []
+            kept += [found] if classified else []
             done += len(found.labels)
             on_read(min(1.0, done / most))
             if done >= most:
                 break
-    if write_star:
-        with atomic(folder / "assignments.star") as path:
-            found = Assignment.joined(kept)
-            write_star(path, found.labels, found.shifts, found.probabilities, found.offsets)
+    if classified:
+        from mra_torch.data.formats.star import write_blocks  # which reading the table has loaded
+
+        found = Assignment.joined(kept)
+        used, aside = classified(found.labels, found.shifts, found.probabilities, found.offsets)
+        write_blocks(used, folder / "assignments.star")
+        (folder / "set_aside.star").unlink(missing_ok=True)
+        if counts[0]:
+            write_blocks(aside, folder / "set_aside.star")
     return counts.tolist()

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mra_torch.app import gallery
 from mra_torch.app.problem import Comparison
 from mra_torch.assumptions.registry import ASSUMPTIONS
 from mra_torch.results.progress import Progress
@@ -60,8 +61,12 @@ def summary_text(
 ) -> str:
     distances = comparison.distances if comparison else [math.nan] * result.num_classes
     weights = ["spare" if k in result.spare else f"{w:.4f}" for k, w in enumerate(result.weights)]
-    rows = [[k, weight, distances[k]] for k, weight in enumerate(weights)]
-    width = 3 if comparison else 2
+    columns: dict[str, Any] = {"class": range(result.num_classes), "weight": weights}
+    if result.resolution is not None:
+        columns[f"resolution, {gallery.unit(result)}"] = result.resolution.round(
+            decimals=1
+        ).tolist()
+    columns |= {"ρ": distances} if comparison else {}
     levels = [result.sigma] if isinstance(result.sigma, float) else result.sigma.tolist()
     aside = ", ".join(
         f"{n:,} {FAULT_WORDS.get(why, why)}" for why, n in result.set_aside.items() if n
@@ -78,7 +83,7 @@ def summary_text(
         "BIC by classes": criteria,
     }
     lines = [f"{name + ':':<17}{value}" for name, value in facts.items() if value]
-    classes = table(["class", "weight", "ρ"][:width], [row[:width] for row in rows])
+    classes = table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
     return "\n".join([classes, "", *lines, *notes])
 
 

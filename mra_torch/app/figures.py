@@ -7,12 +7,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mra_torch.app import gallery
 from mra_torch.app.problem import Comparison
 from mra_torch.basis.base import ImageBasis
 from mra_torch.core.tensors import as_channels
 from mra_torch.results.result import Result
 
-MOST_PANELS, MOST_CHANNELS, MOST_IMAGES = 12, 4, 100  # more cannot be read
+MOST_PANELS, MOST_CHANNELS = 12, 4  # more cannot be read
 BAND = 1.96  # standard errors, for a 95% interval
 
 
@@ -81,18 +82,12 @@ def signals_figure(result: Result, comparison: Comparison | None) -> Figure:
 
 
 def _images_figure(result: Result, comparison: Comparison | None) -> Figure:
-    images = result.signals[:MOST_IMAGES].cpu().numpy()
-    columns = max(min(len(images), 4), math.ceil((2 * len(images)) ** 0.5))
-    columns = math.ceil(len(images) / (rows := math.ceil(len(images) / columns)))
-    height = 2.1 * rows + 0.5
-    figure = canvas(max(1.9 * columns, 6.5), height, tidy=False)
-    figure.subplots_adjust(0.01, 0.05 / height, 0.99, 1 - 0.7 / height, 0.04, 0.18)
-    for k, image in enumerate(images):
-        axes = figure.add_subplot(rows, columns, k + 1)
-        axes.imshow(image, cmap="gray", vmin=images.min(), vmax=images.max())
-        axes.set_title(_label(result, k), fontsize=9)
-        axes.set_axis_off()
-    figure.suptitle(_title(result, comparison, len(images)), y=1 - 0.1 / height)
+    rows, columns = gallery.grid(result.num_classes)
+    tile = 1.9 if columns <= 6 else 1.35
+    height = tile * (1 + gallery.LABEL_SHARE) * rows + 0.55
+    figure = canvas(max(tile * columns, 6.5), height, tidy=False)
+    gallery.draw(figure.add_axes((0.005, 0.05 / height, 0.99, 1 - 0.5 / height)), result)
+    figure.suptitle(_title(result, comparison, result.num_classes), y=1 - 0.1 / height)
     return figure
 
 

@@ -11,15 +11,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mra_torch import __version__
+from mra_torch.app import gallery
 from mra_torch.app.problem import Comparison
 from mra_torch.core.errors import InputError, OutputError
 from mra_torch.core.files import atomic
 from mra_torch.results.result import Result
 
 CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
-RESULTS = ("result.npz", "signals.npy", "weights.npy", "classes.mrcs")
+RESULTS = ("result.npz", "signals.npy", "weights.npy", "classes.mrcs", "classes.star")
 FIGURES = ("signals.png", "diagnostics.png", "classes.png", "figure.png")
-OUTPUTS = (CONFIG, SUMMARY, *RESULTS, "assignments.csv", "assignments.star", *FIGURES)
+ASSIGNMENTS = ("assignments.csv", "assignments.star", "set_aside.star")
+OUTPUTS = (CONFIG, SUMMARY, *RESULTS, *ASSIGNMENTS, *FIGURES)
 
 
 @contextmanager
@@ -81,6 +83,8 @@ def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
     content = {name: getattr(result, name) for name in names.split()}
     if result.decisions.get("shift_distribution") == "learned":
         content["shift_distribution"] = result.shift_distribution
+    if result.resolution is not None:
+        content |= {"resolution": result.resolution, "resolution_unit": gallery.unit(result)}
     if comparison is not None:
         content |= {"relative_error": comparison.error, "rho": comparison.distances}
     return content
@@ -91,12 +95,3 @@ def write_result(folder: Path, result: Result) -> None:
     for name in ("signals", "weights"):
         with atomic(folder / f"{name}.npy") as path:
             np.save(path, getattr(result, name).cpu().numpy())
-
-
-def write_classes(folder: Path, result: Result, pixel_size: float | None) -> None:
-    import mrcfile
-
-    with atomic(folder / "classes.mrcs") as path, mrcfile.new(path, overwrite=True) as file:
-        file.set_data(result.signals.float().cpu().numpy())
-        file.set_image_stack()
-        file.voxel_size = pixel_size or 1.0

@@ -10,7 +10,6 @@ from torch import Tensor
 from mra_torch.api.checks import check_classes
 from mra_torch.app.schema import Config, FileData, ImageData, ParticleData, SimulatedData
 from mra_torch.core.errors import InputError
-from mra_torch.core.limits import check_range
 from mra_torch.core.shifts import shift
 from mra_torch.data.reading import read, read_signals
 from mra_torch.data.source import ArraySource, Source
@@ -109,10 +108,8 @@ def _from_files(data: FileData | ImageData, asked: Any, fitting: bool) -> Proble
     if not data.path:
         raise InputError(f"data={data.kind} needs data.path=<a file, a folder or a glob>.")
     if isinstance(data, ImageData):
-        layout, source = None, read(data.path, data.key, "rows")
-        if data.pixel_size is not None:
-            source.pixel_size = check_range("data.pixel_size", data.pixel_size, 1e-6)
-    elif data.path.lower().endswith((".mrc", ".mrcs", ".star")):
+        layout, source = None, read(data.path, data.key, "rows", pixel_size=data.pixel_size)
+    elif data.path.lower().endswith((".mrc", ".mrcs", ".star", ".cs")):
         raise InputError(f"{data.path} holds images. Use data=images.")
     else:
         layout, source = data.layout, read(data.path, data.key, data.layout, data.exclude)

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from mra_torch.api.images import recover_images
 from mra_torch.api.rows import recover
 from mra_torch.app import folder as files
-from mra_torch.app import torchrun
+from mra_torch.app import gallery, torchrun
 from mra_torch.app.assignments import write_assignments
 from mra_torch.app.board import Board, hyperparameters
 from mra_torch.app.console import Bars, summary_text, table, where_to_look
@@ -110,6 +110,8 @@ class Training:
         ):
             files.write_summary(self.folder, files.describe(event.result, None))
             files.write_result(self.folder, event.result)
+            if self.problem.is_images:
+                files.write_figure(self.folder / "classes.png", signals_figure(event.result, None))
         self.board.progress(event, self.problem)
         self.watching += time.perf_counter() - start
 
@@ -132,7 +134,7 @@ class Training:
         for name, figure in figures.items():
             files.write_figure(folder / f"{name}.png", figure)
         if problem.is_images:
-            files.write_classes(folder, result, problem.source.pixel_size)
+            gallery.write_classes(folder, result)
             files.write_figure(folder / "classes.png", figures["signals"])
 
         notes, most = [*problem.source.notes, *result.notes], len(problem.source)

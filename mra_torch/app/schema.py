@@ -64,6 +64,8 @@ class ParticleData:
 
 @dataclass(frozen=True)
 class ImageOptions:
+    diameter: float | None
+    ctf: str
     crop: int
     detail: int
     centring: str

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from mra_torch.basis.base import ImageBasis, Reading, Score
-from mra_torch.basis.offsets import Locator
+from mra_torch.basis.offsets import THOROUGH, Effort, Located, Locator
 from mra_torch.core.errors import InputError
 from mra_torch.images.ctf import STATES, Picks, frequencies
 from mra_torch.images.disc import Disc, Spectra, disc, ring_means, spectra_of
 from mra_torch.images.geometry import levelled, translation
 from mra_torch.model import CTF, Batch, Model
-
-# The particles' offsets, unless they are centred, and the squared length that each may have.
-Locate = Callable[[Spectra], tuple[Tensor | None, Tensor]]
 
 
 class Prepared(NamedTuple):
@@ -85,10 +82,12 @@ class DiscBasis(ImageBasis):
         values = on.gram(spectra.rings).sqrt()
         return Batch(coefficients * values.reciprocal(), CTF(values))
 
-    def locator(self, model: Model, fine: bool = True) -> Locate:
+    def locator(
+        self, model: Model, efforts: tuple[Effort, ...] = THOROUGH
+    ) -> Callable[[Spectra], Located]:
         if not self.spread:
-            return lambda spectra: (None, spectra.values.real.new_zeros(len(spectra)))
-        return Locator(model, self.disc(model.device), self.rings, self.spread, fine)
+            return lambda spectra: Located(None, *spectra.values.real.new_zeros((2, len(spectra))))
+        return Locator(model, self.disc(model.device), self.rings, self.spread, efforts)
 
     def reader(self, model: Model, score: Score) -> Callable[[Picks], Reading]:
         locate = self.locator(model)
@@ -97,8 +96,10 @@ class DiscBasis(ImageBasis):
             spectra, energy, _ = self.prepared(picks, self.size)
             if (spectra.rings is None) != (self.rings is None):
                 fitted, given = ("with", "none") if spectra.rings is None else ("without", "some")
-                raise InputError(f"These classes were found {fitted} CTF values, and the images have {given}.")
-            faults, offsets = self.faults(energy, 0.0), locate(spectra)[0]
+                raise InputError(
+                    f"These classes were found {fitted} CTF values, and the images have {given}."
+                )
+            faults, offsets = self.faults(energy, 0.0), locate(spectra).offsets
             shown = energy.new_zeros((len(energy), 2)) if offsets is None else offsets
             return Reading(self.batch(spectra, offsets), faults, shown * (faults == 0)[:, None])
 

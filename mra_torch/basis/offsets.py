@@ -5,18 +5,28 @@ their few leading components, which are moved to each offset ahead of time.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
-from mra_torch.core.tensors import power
+from mra_torch.core.tensors import inner_products, power
 from mra_torch.images.ctf import frequencies
 from mra_torch.images.disc import Disc, Spectra, spectra_of
 from mra_torch.model import Model
 
-# Components, angles and the share of the band: over the whole range, and near its best place. Tuned.
-COARSE, FINE, ALONE = (36, 32, 0.65), (80, 64, 1.0), (36, 32, 0.85)
+
+class Effort(NamedTuple):
+    components: int
+    angles: int
+    band: float  # as a share of the disc's
+
+
+# Over the whole range, and then near its best place if there is a second. All tuned.
+ROUGH = (Effort(36, 32, 0.85),)
+THOROUGH = (Effort(48, 36, 0.68), Effort(80, 64, 1.0))
+NARROW = (Effort(28, 24, 0.55), Effort(40, 40, 0.55))
 SPACING = 0.36  # of the shortest wave, between the places of the coarse search. Tuned.
 REACH = 2.7  # deviations of the offsets, which hold 97% of them
 MOST_STEPS = 7  # from the centre to that reach; about 180 places
@@ -26,7 +36,7 @@ class Screen:
     """The log likelihood of each particle at each of some ``places (T, 2)``, up to a constant."""
 
     def __init__(
-        self, model: Model, disc: Disc, gram: Tensor, places: Tensor, effort: tuple[int, int, float]
+        self, model: Model, disc: Disc, gram: Tensor, places: Tensor, effort: Effort
     ) -> None:
         (count, angles, share), used = effort, slice(model.num_classes)
         precision = model.noise.precision.float() * (disc.cycles <= share * disc.band)
@@ -47,7 +57,9 @@ class Screen:
         self.log_weights = model.weights[used].log().float()
         circle = torch.arange(angles // 2, device=disc.device)[:, None] * (-2j * math.pi / angles)
         turned = loadings[:, None] * (circle * turns).exp().to(loadings)
-        self.templates = torch.view_as_real(turned).view(-1, 2, 2 * each).transpose(0, 1).contiguous()
+        self.templates = (
+            torch.view_as_real(turned).view(-1, 2, 2 * each).transpose(0, 1).contiguous()
+        )
 
         y, x = (f * disc.size for f in frequencies((disc.size, disc.size), disc.device))
         half_plane = (y.hypot(x) <= share * disc.band + 1) & ((x > 0) | (y >= 0))
@@ -56,23 +68,29 @@ class Screen:
         functions = whitened.new_zeros((len(turns), *gram.shape))
         values = vectors * (precision / gram).sqrt().T[turns]
         functions[torch.arange(len(turns), device=disc.device), :, turns] = values.to(functions)
-        images = disc.padded(disc.bessel.adjoint(torch.stack([functions, 1j * functions], 1).flatten(0, 1)))
+        images = disc.padded(
+            disc.bessel.adjoint(torch.stack([functions, 1j * functions], 1).flatten(0, 1))
+        )
         functions = spectra_of(images, disc.size).flatten(1)[:, self.entries]
         functions[:, 1:] *= 2  # for the other half of the plane
         moved = functions * _turned(-places @ self.waves)[:, None]
-        self.projection = torch.view_as_real(moved).flatten(2).flatten(0, 1).T
+        self.projection = torch.view_as_real(moved).flatten(2).flatten(0, 1)
         self.disc, self.places = disc, places
 
     def __call__(self, spectra: Spectra, gram: Tensor, centres: Tensor | None = None) -> Tensor:
         """``(n, T)``. The places are counted from ``centres (n, 2)``."""
         rows = spectra.cropped(self.disc.size).flatten(1)[:, self.entries]
         rows = rows if centres is None else rows * _turned(centres @ self.waves)
-        components = torch.view_as_real(rows).flatten(1) @ self.projection
-        components = components.view(-1, 2, self.templates.shape[2]).permute(1, 2, 0)
-        size, classes, peaks = chunk_rows(12 * self.templates.shape[1], rows.device), len(self.log_weights), []
-        for part in components.split(size, 2):
-            even, odd = self.templates @ part
-            peaks.append(even.add_(odd.abs_()).view(classes, -1, part.shape[2]).amax(1))
+        components = inner_products(torch.view_as_real(rows).flatten(1), self.projection)
+        components = components.view(-1, 2, self.templates.shape[2]).transpose(0, 1)
+        size, classes, peaks = (
+            chunk_rows(8 * self.templates.shape[1], rows.device),
+            len(self.log_weights),
+            [],
+        )
+        for part in components.split(size, 1):
+            even, odd = map(inner_products, self.templates, part)
+            peaks.append(even.add_(odd.abs_()).view(classes, -1, part.shape[1]).amax(1))
         priors = self.log_weights[:, None] - self.energies @ gram.flatten(1).T
         return (torch.cat(peaks, 1).view(classes, len(rows), -1) + priors[..., None]).logsumexp(0)
 
@@ -91,38 +109,54 @@ def _hexagonal(step: float, reach: float, device: torch.device) -> Tensor:
     """The points of that lattice within ``reach`` of zero."""
     steps = range(-2 * MOST_STEPS, 2 * MOST_STEPS + 1)
     points = ((step * i * 0.75**0.5, step * (j + i % 2 / 2)) for i in steps for j in steps)
-    return torch.tensor([x for x in points if math.hypot(*x) <= reach], dtype=torch.float32, device=device)
+    return torch.tensor(
+        [x for x in points if math.hypot(*x) <= reach], dtype=torch.float32, device=device
+    )
+
+
+class Located(NamedTuple):
+    offsets: Tensor | None  # (n, 2); None if the particles are taken as centred
+    squares: Tensor  # (n,): the posterior mean of an offset's square, along one axis
+    blur: Tensor  # (n,): its variance about the best place
 
 
 class Locator:
-    """The likeliest offsets ``(n, 2)`` of particles, which are normal with deviation ``spread``."""
+    """The likeliest offsets of particles, which are normal with deviation ``spread``."""
 
-    def __init__(self, model: Model, disc: Disc, rings: Tensor | None, spread: float, fine: bool) -> None:
-        gram = disc.gram(rings)[0]
-        effort, reach = COARSE if fine else ALONE, REACH * spread
-        self.step = max(SPACING * disc.box / (effort[2] * disc.band), reach / MOST_STEPS)
+    def __init__(
+        self,
+        model: Model,
+        disc: Disc,
+        rings: Tensor | None,
+        spread: float,
+        efforts: tuple[Effort, ...],
+    ) -> None:
+        gram, effort, reach = disc.gram(rings)[0], efforts[0], REACH * spread
+        self.step = max(SPACING * disc.box / (effort.band * disc.band), reach / MOST_STEPS)
         self.coarse = Screen(model, disc, gram, _hexagonal(self.step, reach, disc.device), effort)
         near = stencil(self.step / 2, disc.device)
-        self.fine, self.spread = Screen(model, disc, gram, near, FINE) if fine else None, spread
+        self.fine, self.spread = (
+            Screen(model, disc, gram, near, efforts[1]) if efforts[1:] else None,
+            spread,
+        )
 
     def _log_prior(self, offsets: Tensor) -> Tensor:
         return offsets.square().sum(-1) / (-2 * self.spread**2)
 
-    def __call__(self, spectra: Spectra) -> tuple[Tensor, Tensor]:
-        """The offsets, and the posterior mean ``(n,)`` of their squared length."""
+    def __call__(self, spectra: Spectra) -> Located:
         places, gram = self.coarse.places, self.coarse.disc.gram(spectra.rings)
         values = self.coarse(spectra, gram) + self._log_prior(places)
-        best = places[values.argmax(1)]
-        doubt = values.softmax(1) @ places.square().sum(1) - best.square().sum(1)
-        offsets = self._refined(spectra, gram, best)
-        return offsets, offsets.square().sum(1) + doubt
-
-    def _refined(self, spectra: Spectra, gram: Tensor, offsets: Tensor) -> Tensor:
-        if self.fine is None:
-            return offsets
-        values = self.fine(spectra, gram, offsets)
-        values = (values + self._log_prior(offsets[:, None] + self.fine.places)).view(-1, 3, 3)
-        # The vertex of a parabola along each axis.
-        before, here, after = torch.stack([values.logsumexp(2), values.logsumexp(1)], 1).unbind(2)
-        curvature = (2 * here - before - after).maximum((after - before).abs() / 2.5) + 1e-6
-        return offsets + (after - before) / curvature * (self.step / 4)
+        offsets = places[values.argmax(1)]
+        doubt = values.softmax(1) @ places.square().sum(1) - offsets.square().sum(1)
+        blur = torch.full_like(doubt, self.step**2 / 12)
+        if self.fine is not None:
+            values = self.fine(spectra, gram, offsets)
+            values = (values + self._log_prior(offsets[:, None] + self.fine.places)).view(-1, 3, 3)
+            # The vertex of a parabola along each axis, if that is not far outside.
+            before, here, after = torch.stack([values.logsumexp(2), values.logsumexp(1)], 1).unbind(
+                2
+            )
+            curvature = (2 * here - before - after).maximum((after - before).abs() / 2.5) + 1e-6
+            offsets = offsets + (after - before) / curvature * (self.step / 4)
+            blur = (self.step**2 / 4 / curvature.clamp_min(0.5)).mean(1)
+        return Located(offsets, (offsets.square().sum(1) + doubt) / 2, blur)

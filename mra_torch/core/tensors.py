@@ -45,6 +45,13 @@ def power(coefficients: Tensor) -> Tensor:
     return torch.addcmul(coefficients.real.square(), coefficients.imag, coefficients.imag)
 
 
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right.T`` for large float32 matrices. On AMD processors, oneDNN takes half MKL's time."""
+    if left.is_cpu and left.numel() and torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(left.to_mkldnn(), right.to_mkldnn()).to_dense()
+    return left @ right.T
+
+
 def add_at(index: Tensor, values: Tensor, size: int) -> Tensor:
     """``(size,)``, float64: the sum of the ``values`` that have each ``index``."""
     total = values.new_zeros(size, dtype=torch.float64)

@@ -39,7 +39,9 @@ class Particles(Source):
     def _find_images(self) -> None:
         tomograms = {"rlnTomoName", "rlnTomoParticleName", "rlnCtfImage"} & set(self.table)
         if tomograms or (self._column("rlnImageDimensionality", 2) != 2).any():
-            raise ValueError("it lists subtomograms or tilt series, and only 2-D particles are read")
+            raise ValueError(
+                "it lists subtomograms or tilt series, and only 2-D particles are read"
+            )
         images = self.table["rlnImageName"].astype(str)
         numbers, _, stacks = map(np.array, zip(*(x.rpartition("@") for x in images), strict=True))
         self.numbers = np.array([int(number or 1) - 1 for number in numbers])
@@ -51,7 +53,9 @@ class Particles(Source):
         for name, stack, top in zip(names, self.stacks, last, strict=True):
             if len(stack.shape) != 3 or top >= stack.shape[0] or self.numbers.min() < 0:
                 wanted = top + 1 if self.numbers.min() >= 0 else self.numbers.min() + 1
-                raise ValueError(f"it refers to image {wanted} of {name}, which has shape {stack.shape}")
+                raise ValueError(
+                    f"it refers to image {wanted} of {name}, which has shape {stack.shape}"
+                )
             if stack.shape[0] > 1 and name in unnumbered:
                 raise ValueError(
                     f"it names {name}, which holds {stack.shape[0]} images, without saying which "

@@ -34,7 +34,9 @@ class Spectra:
 
     def cropped(self, size: int) -> Tensor:
         half = size // 2
-        return torch.cat([self.values[:, : half + 1, : half + 1], self.values[:, -half:, : half + 1]], 1)
+        return torch.cat(
+            [self.values[:, : half + 1, : half + 1], self.values[:, -half:, : half + 1]], 1
+        )
 
 
 def spectra_of(images: Tensor, size: int) -> Tensor:
@@ -99,9 +101,13 @@ class Disc:
         """Images of the disc's width, in the middle of the cropped box."""
         return pad(windows, [(self.size - self.width) // 2] * 4)
 
+    def restored(self, windows: Tensor) -> Tensor:
+        """The same at the size of the whole box."""
+        return resample(self.padded(windows), self.box) * (self.size / self.box)
+
     def images(self, coefficients: Tensor) -> Tensor:
         """``(K, box, box)``."""
-        return resample(self.padded(self.bessel.images(coefficients)), self.box) * (self.size / self.box)
+        return self.restored(self.bessel.images(coefficients))
 
     def of_images(self, images: Tensor, offsets: Tensor | None = None) -> Tensor:
         """The inverse of `images`."""

@@ -1,6 +1,5 @@
 """The last pass: every particle, aligned as the classes' band says, and averaged in full detail."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from mra_torch.basis.base import FAULTS
 from mra_torch.basis.disc import DiscBasis
+from mra_torch.basis.offsets import THOROUGH, Effort
 from mra_torch.core.fourier import harmonics
 from mra_torch.core.tensors import power
 from mra_torch.data.shard import Shard
@@ -28,21 +28,37 @@ class Sums(NamedTuple):
     evidence: Tensor  # (2,): the log likelihood, and the Σ |y|² / variance of the classes' band
     faults: Tensor  # how many particles have each code
     background: Tensor
+    blur: Tensor  # the variances of the offsets
 
 
-def summed(shard: Shard, basis: DiscBasis, full: DiscBasis, model: Model) -> Sums:
+def summed(
+    shard: Shard,
+    basis: DiscBasis,
+    full: DiscBasis,
+    model: Model,
+    efforts: tuple[Effort, ...] = THOROUGH,
+) -> Sums:
     on, zeros = full.disc(model.device), model.weights.new_zeros
     shape = (2, len(model), *on.cycles.shape)
     sums = Sums(
         *(zeros(shape, dtype=torch.complex128), zeros(shape), zeros((len(model), shape[-1]))),
-        *(zeros(shape[2:]), zeros(len(model)), zeros(len(model)), zeros(2), zeros(1 + len(FAULTS)), zeros(())),
+        *(
+            zeros(shape[2:]),
+            zeros(len(model)),
+            zeros(len(model)),
+            zeros(2),
+            zeros(1 + len(FAULTS)),
+            zeros(()),
+            zeros(()),
+        ),
     )
-    likelihood, locate = Likelihood(model), basis.locator(model)
+    likelihood, locate = Likelihood(model), basis.locator(model, efforts)
     for picks in shard.picks(max(chunk_size(shard), 256)):
         spectra, energy, background = basis.prepared(picks, full.size)
         faults = basis.faults(energy, 0.0)
         sums.faults.index_add_(0, faults, zeros(len(faults)) + 1)
-        usable, offsets = (faults == 0).float(), locate(spectra)[0]
+        usable, (offsets, _, blur) = (faults == 0).float(), locate(spectra)
+        sums.blur.add_(blur @ usable)
         sums.background.add_(background.where(faults == 0, 0).double().sum())
         terms = likelihood.terms(likelihood.project(basis.batch(spectra, offsets)))
         posterior = likelihood.e_step(terms)
@@ -60,5 +76,7 @@ def summed(shard: Shard, basis: DiscBasis, full: DiscBasis, model: Model) -> Sum
         sums.squares.add_(torch.tensordot(posterior.precision.float(), power(rows) / gram, 1))
         sums.totals.add_(second.sum(0))
         sums.counts.add_(usable @ posterior.responsibilities.sum(2).float())
-        sums.evidence.add_(torch.stack([posterior.log_likelihood, terms.norm.double()]) @ usable.double())
+        sums.evidence.add_(
+            torch.stack([posterior.log_likelihood, terms.norm.double()]) @ usable.double()
+        )
     return sums

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,36 +16,34 @@ from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.basis.disc import DiscBasis
-from mra_torch.basis.offsets import FINE, Screen, stencil
-from mra_torch.core.devices import generator
-from mra_torch.core.fourier import fast_length, harmonics
+from mra_torch.core.fourier import fast_length
 from mra_torch.core.tensors import power
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.rows import Rows
 from mra_torch.images.disc import Spectra
-from mra_torch.likelihood.e_step import Likelihood, statistics
+from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import m_step
-from mra_torch.likelihood.patterns import patterns
-from mra_torch.likelihood.residuals import Residuals
-from mra_torch.model import NOISE_FLOOR, Batch, Model, Report, silent
+from mra_torch.model import NOISE_FLOOR, Batch, Model, Report
 from mra_torch.particles import extent
-from mra_torch.particles.learning import NUDGE, Round, learn
+from mra_torch.particles.learning import Learner, Round
 from mra_torch.particles.regrouping import Pilot, heaviest
 from mra_torch.particles.sample import gathered
-from mra_torch.selection.classes import bic
-from mra_torch.starts.search import Search
 
 # All tuned on ribosomes, at one size of batch. Wider discs overfit, and steer no better.
 ROUNDS = (
-    Round("search", 27, 12, (1.5, 3), 1.5, hard=True),
-    Round("regrouping", 25, 8, (2, 5), 1.5, hard=True, tested=True),
-    Round("refinement", 33, 12, (2, 8), 1.5, fine=True, tested=True),
-    Round("splitting", 33, 8, (3, 8), 1.5, fine=True),
-    Round("polish", 33, 14, (4, 10), 1.5, fine=True),
+    Round("search", 27, 12, (1.5, 3), first=True),
+    Round("regrouping", 25, 8, (2, 5), tested=True),
+    Round("refinement", 33, 12, (2, 8), fine=True, tested=True),
+    Round("splitting", 33, 8, (2, 6), fine=True),
+    Round("sorting", 33, 7, (2, 6), fine=True),
+    Round("polish", 33, 16, (2, 10), fine=True),
 )
 SPARE = 0.1  # This share of further classes, and two more, compete in a round and are then pruned.
 BATCH_PER_CLASS, LEAST_BATCH = 25, 400
 PILOT_PER_CLASS, LEAST_PILOT = 50, 2500  # for growing and pruning, and for the noise's spectrum
+CENTRED_PILOT = (
+    7500  # With no offsets to find, so many cost little, and show a rare view in a class.
+)
 FIRST_DIAMETER = 0.8  # of the box, for the band of the rounds in which the disc fills the box
 # The share of the box's frequencies that may steer, which leaves the others to show the resolution.
 STEERING, SMALL_BOX = 0.75, 21
@@ -56,95 +54,134 @@ def odd(value: float) -> int:
     return 2 * int(value / 2) + 1
 
 
-class Classes(NamedTuple):
+@dataclass(frozen=True)
+class State:
     """What one round hands to the next, whatever their bases."""
 
-    images: Tensor  # (K, box, box), in the basis's scale
-    weights: Tensor  # (K,); what they leave of 1 is for empty picks
+    basis: DiscBasis
+    wanted: int  # classes; any more that there are compete for their places
+    images: Tensor | None = None  # (K, box, box), in the basis's scale
+    weights: Tensor | None = None  # (K,); what they leave of 1 is for empty picks
+    diameter: float | None = None  # as a share of the box
+    discrete: bool = False  # most classes hold one view, and not a stretch of a continuum
+    criteria: dict[int, float] | None = None  # empty while the BIC has yet to choose ``wanted``
+
+    @property
+    def spare(self) -> int:
+        return math.ceil(SPARE * self.wanted) + 2
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """For the ``count`` particles that the ``ranks`` keep, at the size of ``basis``."""
+    """For the ``count`` particles that the ``ranks`` keep, cropped to ``crop``."""
 
     ranks: Ranks
-    basis: DiscBasis
+    crop: int
     count: int
     settings: Settings
     centring: str
     empty_picks: bool
-    diameter: float | None  # as a share of the box
+    diameter: float | None  # as a share of the box, if the user gave it
     watch: Callable[[str, DiscBasis], Report]  # begins a stage
 
     @cached_property
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(self.settings.seed % 2**64)
 
-    def run(
-        self, num_classes: int | None, first: int, classes: Classes | None, diameter: float | None
-    ) -> tuple[DiscBasis, Model, dict[int, float]]:
-        """From round number ``first``. With ``None``, the BIC chooses among up to ``max_classes``."""
-        wanted = num_classes or max(1, min(self.settings.options.max_classes, self.count // 50))
-        basis, criteria = self.basis, dict[int, float]()
-        if self.centring != "never" and not basis.spread and not ROUNDS[first].fine:
-            basis = replace(basis, spread=FIRST_SPREAD * basis.shape[0])
-        size = min(max(BATCH_PER_CLASS * wanted, LEAST_BATCH), self.count)
-        random = generator(self.settings.seed, 6)
-        rounds = list(ROUNDS[first:])
-        spare = math.ceil(SPARE * wanted) + 2
-        while rounds:
-            plan = rounds.pop(0)
-            basis = self._on_disc(basis, plan.width, self.diameter or diameter)
-            report, on = self.watch(plan.stage, basis), basis.disc(self.ranks.device)
-            spectra = gathered(self.ranks, max(PILOT_PER_CLASS * wanted, LEAST_PILOT))
-            model = self._begun(Pilot(basis, spectra[:LEAST_PILOT // 2], None, self._random), classes, wanted, spare)
-            steps = learn(self.ranks, basis, model, plan, size, self.count, random)
-            for basis, model, objective in steps:  # noqa: B007
-                report(heaviest(model, wanted), objective)
-            if not rounds:
-                break
-            pilot = Pilot(basis, spectra, basis.locator(model)(spectra)[0], self._random)
-            if num_classes is None and not criteria and plan.fine:
-                model, criteria = pilot.counted(model)
-                wanted = model.num_classes
-            model = heaviest(pilot.search.prune(model, wanted), wanted)
-            shown = model
-            if not plan.fine:
-                diameter = extent.diameter(model.signals[:wanted], model.weights[:wanted], on)
-            if len(rounds) > 1:
-                model = pilot.split(model, 0 if plan.fine else spare, spare)
-                rounds = rounds[-1:] if model.num_classes == wanted else rounds
-            model = pilot.recentred(model if len(rounds) > 1 else pilot.with_junk_class(model))
-            if self.centring == "auto" and basis.spread and plan.tested and not pilot.is_off_centre(model):
-                basis = replace(basis, spread=0.0)
-            print("diam", diameter, basis.spread, (shown.weights*wanted).numpy().round(1), len(model)) if __import__("os").environ.get("V") else 0
-            classes = Classes(on.images(model.signals[:model.num_classes]), model.weights[:model.num_classes])
-            self.watch(plan.stage, basis)(shown, None)
-        model = heaviest(model, wanted)
+    def run(self, state: State, first: int) -> tuple[State, Model]:
+        """From round number ``first`` to the end."""
+        undecided = self.centring == "auto" and any(plan.tested for plan in ROUNDS[first:])
+        if not state.basis.spread and (undecided or self.centring == "always"):
+            spread = FIRST_SPREAD * state.basis.shape[0]
+            state = replace(state, basis=replace(state.basis, spread=spread))
+        for plan, following in pairwise(ROUNDS[first:]):
+            state, model, spectra = self._learnt(state, plan)
+            state = self._regrouped(state, model, spectra, plan, following)
+            if state.weights is not None and len(state.weights) == state.wanted:
+                break  # Nothing was split.
+        state, model, _ = self._learnt(state, ROUNDS[-1])
+        model = heaviest(model, state.wanted)
+        self.watch(ROUNDS[-1].stage, state.basis)(model, None)
+        return state, model
+
+    def _learnt(self, state: State, plan: Round) -> tuple[State, Model, Spectra]:
+        """After a round's mini-batches; with a pilot of particles."""
+        basis = self._on_disc(state.basis, plan.width, self.diameter or state.diameter)
+        report = self.watch(plan.stage, basis)
+        least = LEAST_PILOT if basis.spread else CENTRED_PILOT
+        spectra = gathered(self.ranks, max(PILOT_PER_CLASS * state.wanted, least))
+        model = self._begun(
+            state,
+            Pilot(basis, spectra[: max(20 * state.wanted, LEAST_PILOT // 2)], None, self._random),
+        )
+        size = min(max(BATCH_PER_CLASS * state.wanted, LEAST_BATCH), self.count)
+        learner = Learner(self.ranks, plan, size, self.count, state.discrete, self._random)
+        for found in learner.steps(basis, model):
+            basis, model, objective = found
+            report(heaviest(model, state.wanted), objective)
+        return replace(state, basis=basis), model, spectra
+
+    def _regrouped(
+        self, state: State, model: Model, spectra: Spectra, plan: Round, following: Round
+    ) -> State:
+        """With the spare classes pruned, and new ones split off for the ``following`` round."""
+        basis, on = state.basis, state.basis.disc(model.device)
+        pilot = Pilot(basis, spectra, basis.locator(model)(spectra).offsets, self._random)
+        if state.criteria == {} and plan.fine:
+            model, criteria = pilot.counted(model)
+            state = replace(state, wanted=model.num_classes, criteria=criteria)
+        model = heaviest(pilot.search.prune(model, state.wanted), state.wanted)
         self.watch(plan.stage, basis)(model, None)
-        return basis, model, criteria
+        if not plan.fine:
+            found = extent.diameter(model, on, corrected=basis.rings is not None)
+            # A tight disc hides what is outside it, so the first estimate still counts.
+            state = replace(state, diameter=(found + (state.diameter or found)) / 2)
+        if following is not ROUNDS[-1]:
+            modes = pilot.modes(model)
+            varying = int(modes.flatten(1).any(1).sum())
+            state = replace(state, discrete=varying <= state.wanted / 2 and not plan.first)
+            model = pilot.split(
+                model, modes, min(varying, state.spare) if plan.fine else state.spare
+            )
+        if model.num_classes == state.wanted:
+            model = pilot.with_junk_class(model)
+        model, used = pilot.recentred(model), slice(model.num_classes)
+        if (
+            self.centring == "auto"
+            and basis.spread
+            and plan.tested
+            and not pilot.is_off_centre(model)
+        ):
+            basis = replace(basis, spread=0.0)
+        return replace(
+            state, basis=basis, images=on.images(model.signals[used]), weights=model.weights[used]
+        )
 
     def _on_disc(self, basis: DiscBasis, width: int, diameter: float | None) -> DiscBasis:
         box = basis.shape[0]
-        most = min(self.basis.size, max(odd(STEERING * box), SMALL_BOX))
+        most = min(self.crop, max(odd(STEERING * box), SMALL_BOX))
         size = min(odd(width / (diameter or FIRST_DIAMETER)), most)
         return replace(basis, size=size, width=min(odd(size * (diameter or 1)), size))
 
-    def _begun(self, pilot: Pilot, classes: Classes | None, wanted: int, spare: int) -> Model:
+    def _begun(self, state: State, pilot: Pilot) -> Model:
         """The model that a round starts from."""
         on, rows = pilot.basis.disc(self.ranks.device), pilot.rows
-        null = _null(rows, on.bessel.dof, self.empty_picks)
-        if classes is None:  # from the rotational mean, towards single particles
+        null, most = _null(rows, on.bessel.dof, self.empty_picks), state.wanted + state.spare
+        if (
+            state.images is None or state.weights is None
+        ):  # from the rotational mean, towards single particles
             mean = m_step(null, statistics([rows], null)).signals
             mean[..., 1:] = 0
-            model = pilot.search.grow(replace(null, signals=mean), wanted + spare - 1)
+            model = pilot.search.grow(replace(null, signals=mean), most - 1)
         else:
-            signals = torch.cat([on.of_images(classes.images).to(null.signals), null.signals[1:]])
-            empty = (1 - classes.weights.sum(0, True)).clamp_min(1e-3)[: null.empty_classes]
-            weights = torch.cat([classes.weights, empty])
+            signals = torch.cat([on.of_images(state.images).to(null.signals), null.signals[1:]])
+            empty = (1 - state.weights.sum(0, True)).clamp_min(1e-3)[: null.empty_classes]
+            weights = torch.cat([state.weights, empty])
             model = replace(null, signals=signals, weights=weights / weights.sum())
-        if model.num_classes < wanted:
-            model = pilot.split(model, *[wanted + spare - model.num_classes] * 2)
+        if model.num_classes < state.wanted:
+            model = pilot.split(
+                model, 0 * model.signals[: model.num_classes], most - model.num_classes
+            )
         assumptions = Assumptions(Rows(rows), null, self.settings)
         return replace(assumptions.imposed(assumptions.retuned(model, rows)), group=null.group)
 
@@ -156,6 +193,6 @@ def _null(rows: Batch, dof: Tensor, empty_picks: bool) -> Model:
     signals = variance.new_zeros((1 + empty_picks, *dof.shape), dtype=torch.complex128)
     weights = variance.new_tensor([0.95, 0.05] if empty_picks else [1.0])
     group = FractionalShifts(2 * dof.shape[1] - 1, fast_length(2 * dof.shape[1]))
-    return Model(signals, weights, group, noise, gain=NormalGain(0.02), empty_classes=int(empty_picks))
-
-
+    return Model(
+        signals, weights, group, noise, gain=NormalGain(0.02), empty_classes=int(empty_picks)
+    )

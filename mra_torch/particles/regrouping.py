@@ -1,6 +1,5 @@
 """Between rounds: pruning, splitting and centring the classes, on a pilot of aligned particles."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.basis.disc import DiscBasis
-from mra_torch.basis.offsets import FINE, Screen, stencil
+from mra_torch.basis.offsets import THOROUGH, Screen, stencil
 from mra_torch.core.fourier import harmonics
 from mra_torch.core.tensors import power
 from mra_torch.images.disc import Spectra
@@ -18,6 +17,7 @@ from mra_torch.likelihood.em import m_step
 from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
+from mra_torch.particles.learning import nudged
 from mra_torch.selection.classes import bic
 from mra_torch.starts.search import Search
 
@@ -25,13 +25,16 @@ NUDGE = 0.1  # of each coefficient, which parts the halves of a class that shows
 TEST_STEP, OFF_CENTRE_NATS = 1 / 45, 20.0  # Tuned: a step off centre, in boxes, must gain so much.
 # Junk gets one of at least so many classes if this share of the picks is in doubt. Tuned.
 FEWEST_FOR_JUNK, DOUBTFUL, FAINT = 10, 0.02, 0.5
+WITH_SIGNAL = 0.25  # about the share of the coefficients that the BIC should count
 TEST_PARTICLES = 1000
 
 
 def heaviest(model: Model, count: int) -> Model:
     """At most ``count`` classes, heaviest first, and then any empty one."""
     order = model.weights[: model.num_classes].argsort(descending=True, stable=True)[:count]
-    return model.select(torch.cat([order, torch.arange(model.num_classes, len(model), device=model.device)]))
+    return model.select(
+        torch.cat([order, torch.arange(model.num_classes, len(model), device=model.device)])
+    )
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,19 @@ class Pilot:
     def search(self) -> Search:
         return Search(self.rows, self.random, silent, lambda model: model, hard=False, patience=1)
 
-    def split(self, model: Model, least: int, most: int) -> Model:
-        """With classes split along the patterns in which their particles vary, the largest first."""
+    def modes(self, model: Model) -> Tensor:
+        """``(K, Q, M)``: the pattern in which each class's particles vary most, or zero if in none."""
+        used, gram = slice(model.num_classes), self.basis.disc(model.device).gram(self.basis.rings)
+        found = patterns(Residuals.of(model, self.rows, seed=0))[used]
+        return found[:, -1] / gram.sqrt() if found.shape[1] else 0 * model.signals[used]
+
+    def split(self, model: Model, modes: Tensor, extra: int) -> Model:
+        """With ``extra`` more classes, from splitting those with the most to gain along their ``modes``."""
         count, gram = model.num_classes, self.basis.disc(model.device).gram(self.basis.rings)
-        found = patterns(Residuals.of(model, self.rows, seed=0))[:count]
-        modes = found[:, -1] / gram.sqrt() if found.shape[1] else 0 * model.signals[:count]
         sizes = (power(modes) * model.noise.precision * gram).sum((1, 2))
-        extra = max(min(int(sizes.count_nonzero()), most), least)
         order = (model.weights[:count] * (sizes + 1e-3)).argsort(descending=True)
         parents = order[torch.arange(extra, device=model.device) % count]
-        nudges = torch.as_tensor(self.random.normal(0, NUDGE, (extra, *modes.shape[1:])), device=model.device)
-        steps = modes[parents] + model.signals[parents] * nudges
+        steps = modes[parents] + nudged(model.signals[parents], NUDGE, self.random)
         everyone = torch.arange(len(model), device=model.device)
         source = torch.cat([everyone[:count], parents, everyone[count:]])
         grown = model.select(source)
@@ -92,7 +97,7 @@ class Pilot:
             model = self.search.prune(model, count)
             model = fits[count] = m_step(model, statistics([self.rows], model))
             value = float(statistics([self.rows], model).log_likelihood)
-            criteria[count] = bic(value, model.dimension * count / 2, len(self.rows))
+            criteria[count] = bic(value, model.dimension * count * WITH_SIGNAL, len(self.rows))
         best = min(criteria, key=criteria.__getitem__)
         return fits[best], {count: criteria[count] - criteria[best] for count in sorted(criteria)}
 
@@ -106,14 +111,20 @@ class Pilot:
         places = torch.complex(self.offsets[:, 1], -self.offsets[:, 0]).to(turns)
         means = places @ turns[..., 1] / (turns[..., 0].real.sum(0) + 1)
         centres = torch.stack([means.imag, -means.real], 1).float()
-        return replace(model, signals=on.of_images(on.images(model.signals), centres).to(model.signals))
+        return replace(
+            model, signals=on.of_images(on.images(model.signals), centres).to(model.signals)
+        )
 
     def is_off_centre(self, model: Model) -> bool:
         """Whether some spread of offsets explains the particles better than none."""
         basis, spectra = self.basis, self.spectra[:TEST_PARTICLES]
         on, places = basis.disc(model.device), stencil(TEST_STEP * basis.shape[0], model.device)
-        values = Screen(model, on, on.gram(basis.rings)[0], places, FINE)(spectra, on.gram(spectra.rings))
+        values = Screen(model, on, on.gram(basis.rings)[0], places, THOROUGH[1])(
+            spectra, on.gram(spectra.rings)
+        )
         distances = stencil(1, model.device).square().sum(1)
-        priors = torch.stack([(-distances / (2 * spread**2)).log_softmax(0) for spread in (0.45, 1)])
+        priors = torch.stack(
+            [(-distances / (2 * spread**2)).log_softmax(0) for spread in (0.45, 1)]
+        )
         gains = (values[:, None] + priors).logsumexp(2) - values[:, distances == 0]
         return float(gains.sum(0).max()) > OFF_CENTRE_NATS

@@ -46,7 +46,9 @@ class Sample:
     def draw(self, count: int) -> Spectra:
         count = min(count, len(self.usable))
         if len(self.waiting) < count:
-            order = torch.randperm(len(self.usable), generator=self.random, device=self.random.device)
+            order = torch.randperm(
+                len(self.usable), generator=self.random, device=self.random.device
+            )
             self.waiting = self.usable[order.to(self.usable.device)]
         rows, self.waiting = self.waiting[:count], self.waiting[count:]
         return self.spectra[rows]

@@ -24,7 +24,9 @@ from mra_torch.data.formats.stored import Stored
 NUMERIC = "biufc"
 # A larger member of an .npz archive is unpacked to a temporary file, not into memory.
 ARCHIVE_MEMORY_BYTES = 1 << 26
-IMOD_STAMP = 1146047817  # With it, bytes are unsigned unless the lowest bit of the next word is set.
+IMOD_STAMP = (
+    1146047817  # With it, bytes are unsigned unless the lowest bit of the next word is set.
+)
 
 
 def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:

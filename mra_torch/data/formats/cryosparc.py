@@ -39,8 +39,15 @@ def read_blocks(path: Path) -> dict[str, Any]:
     for job in (x for x in ("alignments2D", "alignments3D") if f"{x}/shift" in fields):
         pixel = records[f"{job}/psize_A" if f"{job}/psize_A" in fields else "blob/psize_A"]
         particles[["rlnOriginXAngst", "rlnOriginYAngst"]] = records[f"{job}/shift"] * pixel[:, None]
-    optics = pd.DataFrame({name: records[x].astype(float) for x, name in OPTICS.items() if x in fields})
+    optics = pd.DataFrame(
+        {name: records[x].astype(float) for x, name in OPTICS.items() if x in fields}
+    )
     optics = optics.assign(rlnImageSize=records["blob/shape"][:, 0], rlnImageDimensionality=2)
     groups = optics.groupby(list(optics), sort=False, dropna=False).ngroup() + 1
-    optics = optics.assign(rlnOpticsGroup=groups, rlnOpticsGroupName="opticsGroup" + groups.astype(str))
-    return {"optics": optics.drop_duplicates(), "particles": particles.assign(rlnOpticsGroup=groups)}
+    optics = optics.assign(
+        rlnOpticsGroup=groups, rlnOpticsGroupName="opticsGroup" + groups.astype(str)
+    )
+    return {
+        "optics": optics.drop_duplicates(),
+        "particles": particles.assign(rlnOpticsGroup=groups),
+    }
