@@ -54,7 +54,8 @@ class Screen:
 
         kept = torch.zeros_like(whitened).index_add_(2, turns, loadings[:, None] * vectors.T)
         self.energies = (power(kept) / gram).flatten(1) / 2
-        self.log_weights = model.weights[used].log().float()
+        self.log_weights = (model.weights[used] / angles).log().float()
+        self.log_empty = model.weights[model.num_classes :].sum().log().float()
         circle = torch.arange(angles // 2, device=disc.device)[:, None] * (-2j * math.pi / angles)
         turned = loadings[:, None] * (circle * turns).exp().to(loadings)
         self.templates = (
@@ -92,7 +93,8 @@ class Screen:
             even, odd = map(inner_products, self.templates, part)
             peaks.append(even.add_(odd.abs_()).view(classes, -1, part.shape[1]).amax(1))
         priors = self.log_weights[:, None] - self.energies @ gram.flatten(1).T
-        return (torch.cat(peaks, 1).view(classes, len(rows), -1) + priors[..., None]).logsumexp(0)
+        logits = torch.cat(peaks, 1).view(classes, len(rows), -1) + priors[..., None]
+        return logits.logsumexp(0).logaddexp(self.log_empty)
 
 
 def _turned(angles: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class Particles(Source):
             raise ValueError("it gives origins in Å but no pixel size. Add data.pixel_size")
         return self._column(f"rlnOrigin{axis}Angst") / self.stated_pixel_size
 
-    def _optics(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    def _optics(self) -> tuple[Tensor | None, Tensor | None]:
         if "rlnDefocusU" not in self.table:
             return None, None
         missing = [name for name in OPTICS if name not in self.table]

@@ -45,11 +45,15 @@ def spectra_of(images: Tensor, size: int) -> Tensor:
     return rfft2(cropped, norm="ortho") * (images.shape[-1] / size)
 
 
+def ring_numbers(size: int, device: torch.device) -> Tensor:
+    """Of each entry of a half spectrum."""
+    return (torch.hypot(*frequencies((size, size), device)) * size).round().long()
+
+
 @lru_cache(maxsize=4)
 def ring_means(size: int, device: torch.device) -> Tensor:
     """The matrix from a flattened half spectrum to its mean on each ring."""
-    rings = (torch.hypot(*frequencies((size, size), device)) * size).round().long().flatten()
-    members = one_hot(rings, size)[:, : size // 2 + 1].float()
+    members = one_hot(ring_numbers(size, device).flatten(), size)[:, : size // 2 + 1].float()
     return members / members.sum(0)
 
 

@@ -21,6 +21,7 @@ class Sums(NamedTuple):
 
     aligned: Tensor  # (2, K, Q, M): Σ p a g⁻¹ Aᵀ y
     mass: Tensor  # (2, K, Q, M): Σ p a² AᵀA
+    rings: Tensor | None  # (K, R): the same of both halves by ring, if there are CTFs
     sharpness: Tensor  # (K, M): Σ p a², less what is lost where the class or the angle is in doubt
     squares: Tensor  # (Q, M): Σ |y|²
     totals: Tensor  # (K,): Σ p a²
@@ -41,16 +42,17 @@ def summed(
     on, zeros = full.disc(model.device), model.weights.new_zeros
     shape = (2, len(model), *on.cycles.shape)
     sums = Sums(
-        *(zeros(shape, dtype=torch.complex128), zeros(shape), zeros((len(model), shape[-1]))),
-        *(
-            zeros(shape[2:]),
-            zeros(len(model)),
-            zeros(len(model)),
-            zeros(2),
-            zeros(1 + len(FAULTS)),
-            zeros(()),
-            zeros(()),
-        ),
+        aligned=zeros(shape, dtype=torch.complex128),
+        mass=zeros(shape),
+        rings=None if basis.rings is None else zeros((len(model), full.size // 2 + 1)),
+        sharpness=zeros((len(model), shape[-1])),
+        squares=zeros(shape[2:]),
+        totals=zeros(len(model)),
+        counts=zeros(len(model)),
+        evidence=zeros(2),
+        faults=zeros(1 + len(FAULTS)),
+        background=zeros(()),
+        blur=zeros(()),
     )
     likelihood, locate = Likelihood(model), basis.locator(model, efforts)
     for picks in shard.picks(max(chunk_size(shard), 256)):
@@ -71,6 +73,8 @@ def summed(
             if len(rows[part]):
                 sums.aligned[half] += model.group.back_project(rows[part], first[part], False)[0]
                 sums.mass[half] += torch.tensordot(second[part].T, grams[part], 1)
+        if sums.rings is not None and spectra.rings is not None:
+            sums.rings.add_(second.T @ spectra.rings)
         weights = usable / posterior.precision.float()
         sums.sharpness.add_((power(harmonics(first, shape[-1])) * weights[:, None, None]).sum(0))
         sums.squares.add_(torch.tensordot(posterior.precision.float(), power(rows) / gram, 1))

@@ -20,7 +20,6 @@ from mra_torch.core.fourier import fast_length
 from mra_torch.core.tensors import power
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.rows import Rows
-from mra_torch.images.disc import Spectra
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import m_step
 from mra_torch.model import NOISE_FLOOR, Batch, Model, Report
@@ -47,6 +46,7 @@ CENTRED_PILOT = (
 FIRST_DIAMETER = 0.8  # of the box, for the band of the rounds in which the disc fills the box
 # The share of the box's frequencies that may steer, which leaves the others to show the resolution.
 STEERING, SMALL_BOX = 0.75, 21
+FEWEST_ANGLES = 96  # With fewer, a class gains by a copy that is turned by half a step.
 FIRST_SPREAD = 1 / 20  # of the box: about a picker's error
 
 
@@ -95,37 +95,35 @@ class Classifier:
             spread = FIRST_SPREAD * state.basis.shape[0]
             state = replace(state, basis=replace(state.basis, spread=spread))
         for plan, following in pairwise(ROUNDS[first:]):
-            state, model, spectra = self._learnt(state, plan)
-            state = self._regrouped(state, model, spectra, plan, following)
+            state, model = self._learnt(state, plan)
+            state = self._regrouped(state, model, plan, following)
             if state.weights is not None and len(state.weights) == state.wanted:
                 break  # Nothing was split.
-        state, model, _ = self._learnt(state, ROUNDS[-1])
+        state, model = self._learnt(state, ROUNDS[-1])
         model = heaviest(model, state.wanted)
         self.watch(ROUNDS[-1].stage, state.basis)(model, None)
         return state, model
 
-    def _learnt(self, state: State, plan: Round) -> tuple[State, Model, Spectra]:
-        """After a round's mini-batches; with a pilot of particles."""
+    def _learnt(self, state: State, plan: Round) -> tuple[State, Model]:
+        """After a round's mini-batches."""
         basis = self._on_disc(state.basis, plan.width, self.diameter or state.diameter)
         report = self.watch(plan.stage, basis)
-        least = LEAST_PILOT if basis.spread else CENTRED_PILOT
-        spectra = gathered(self.ranks, max(PILOT_PER_CLASS * state.wanted, least))
-        model = self._begun(
-            state,
-            Pilot(basis, spectra[: max(20 * state.wanted, LEAST_PILOT // 2)], None, self._random),
+        spectra = gathered(
+            self.ranks, max(PILOT_PER_CLASS * state.wanted, LEAST_PILOT) // 2, basis.size
         )
+        model = self._begun(state, Pilot(basis, spectra, None, self._random))
         size = min(max(BATCH_PER_CLASS * state.wanted, LEAST_BATCH), self.count)
         learner = Learner(self.ranks, plan, size, self.count, state.discrete, self._random)
         for found in learner.steps(basis, model):
             basis, model, objective = found
             report(heaviest(model, state.wanted), objective)
-        return replace(state, basis=basis), model, spectra
+        return replace(state, basis=basis), model
 
-    def _regrouped(
-        self, state: State, model: Model, spectra: Spectra, plan: Round, following: Round
-    ) -> State:
+    def _regrouped(self, state: State, model: Model, plan: Round, following: Round) -> State:
         """With the spare classes pruned, and new ones split off for the ``following`` round."""
         basis, on = state.basis, state.basis.disc(model.device)
+        least = LEAST_PILOT if basis.spread else CENTRED_PILOT
+        spectra = gathered(self.ranks, max(PILOT_PER_CLASS * state.wanted, least), basis.size)
         pilot = Pilot(basis, spectra, basis.locator(model)(spectra).offsets, self._random)
         if state.criteria == {} and plan.fine:
             model, criteria = pilot.counted(model)
@@ -192,7 +190,9 @@ def _null(rows: Batch, dof: Tensor, empty_picks: bool) -> Model:
     noise = ColouredNoise(variance.clamp_min(NOISE_FLOOR), dof.double())
     signals = variance.new_zeros((1 + empty_picks, *dof.shape), dtype=torch.complex128)
     weights = variance.new_tensor([0.95, 0.05] if empty_picks else [1.0])
-    group = FractionalShifts(2 * dof.shape[1] - 1, fast_length(2 * dof.shape[1]))
+    group = FractionalShifts(
+        2 * dof.shape[1] - 1, fast_length(max(2 * dof.shape[1], FEWEST_ANGLES))
+    )
     return Model(
         signals, weights, group, noise, gain=NormalGain(0.02), empty_classes=int(empty_picks)
     )

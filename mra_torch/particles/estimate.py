@@ -10,6 +10,7 @@ from mra_torch.images.bessel import BAND
 from mra_torch.images.disc import Disc
 from mra_torch.images.geometry import radii, resample
 from mra_torch.particles.averaging import Sums
+from mra_torch.particles.deconvolution import deconvolved
 from mra_torch.particles.wiener import by_ring, signal_power
 from mra_torch.results.summary import Estimate
 
@@ -53,19 +54,17 @@ def estimated(
     gain = signal / (signal + variance)
     # Beyond the particle's disc there is little, so only what stands far above the noise is kept.
     inside, outer = _inside(on, steering), OUTSIDE * signal / (OUTSIDE * signal + variance)
-    filters = outer, gain.clamp_min(LEAST_GAIN)
-    images = torch.lerp(*(on.bessel.images(plain * x) for x in filters), inside)
-    images = on.restored(images).double() * scale
+    squares = None if sums.rings is None else sums.rings[used]
+    filters = gain.clamp_min(LEAST_GAIN), outer
+    solved = (deconvolved(aligned[used], mass[used], x, squares, on) for x in filters)
+    within, beyond = map(on.bessel.images, solved)
+    images = on.restored(torch.lerp(beyond, within, inside)).double() * scale
 
     kept = power(plain * gain)
-    errors = (
-        variance * gain * (1 - gain + gain / sharpness**2)
-        + kept * (1 / blurred.clamp_min(0.5) - 1).square()
-    )
-    errors = (
-        on.bessel.variances(x + _beyond_the_band(kept, on)) for x in (variance * outer, errors)
-    )
-    errors = resample(on.padded(torch.lerp(*errors, inside)), on.box).clamp_min(0)
+    blur, tail = kept * (1 / blurred.clamp_min(0.5) - 1).square(), _beyond_the_band(kept, on)
+    errors = variance * gain * (1 - gain + gain / sharpness**2) + blur
+    within, beyond = (on.bessel.variances(x + tail) for x in (errors, variance * outer))
+    errors = resample(on.padded(torch.lerp(beyond, within, inside)), on.box).clamp_min(0)
     stderr = errors.sqrt().double() * (scale * on.size / on.box)
     sigma = ((noise * dof).sum() / dof.sum()).sqrt() * scale
     rings = on.cycles.round().long().flatten()

@@ -50,7 +50,7 @@ def _statistics(
     shard: Shard, basis: DiscBasis, model: Model, count: int, fine: bool
 ) -> tuple[Statistics, Tensor]:
     """Of this rank's share of a mini-batch, with the sum of its squared offsets."""
-    spectra = shard.kept.draw(-(-count // shard.parts))
+    spectra = shard.kept.draw(-(-count // shard.parts), basis.size)
     locate = basis.locator(model, THOROUGH if fine else ROUGH)
     squares, size = model.weights.new_zeros(()), 4 * chunk_size(shard)
 

@@ -92,7 +92,7 @@ class Pilot:
 
     def counted(self, model: Model) -> tuple[Model, dict[int, float]]:
         """Pruned to the number of classes that the BIC prefers, and each number's BIC above that."""
-        fits, criteria = {}, {}
+        fits, criteria, model = {}, {}, model.regridded()
         for count in range(model.num_classes, 0, -1):
             model = self.search.prune(model, count)
             model = fits[count] = m_step(model, statistics([self.rows], model))

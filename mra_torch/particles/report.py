@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from mra_torch.assumptions.shifts import FractionalShifts
+from mra_torch.assumptions.shifts import SEARCH_POINTS, FractionalShifts, points_needed
 from mra_torch.basis.base import FAULTS
 from mra_torch.basis.disc import DiscBasis
 from mra_torch.core.fourier import fast_length
@@ -25,6 +25,7 @@ from mra_torch.uncertainty.outcome import Errors, Outcome
 # The averages reach this much beyond a disc that was estimated, in case of faint limbs, but only up
 # to this share of the box: the time grows as the fourth power of the width.
 WIDER, WIDEST = 1.25, 0.9
+MOST_ANGLES = 512
 
 
 def preview(monitor: Monitor, request: Request, count: int, stage: str, basis: DiscBasis) -> Report:
@@ -56,7 +57,10 @@ def _note(basis: DiscBasis) -> str:
     spread = f" Offsets have a deviation of {basis.spread * length:.2g} {unit}." * bool(
         basis.spread
     )
-    return f"The averages {corrected} CTF-corrected, and lie in a disc of {basis.diameter * length:.0f} {unit}.{spread}"
+    disc = f"{basis.diameter * length:.0f} {unit}"
+    return (
+        f"The averages {corrected} CTF-corrected. The particle was taken to be {disc} wide.{spread}"
+    )
 
 
 def final_result(
@@ -75,8 +79,11 @@ def final_result(
     share = share if given else max(min(WIDER * share, WIDEST), share)
     full = replace(basis, size=detail, width=min(odd(detail * share + 1), detail))
     on, classes = full.disc(model.device), model.num_classes
-    # Enough angles to turn the highest frequency.
-    model = replace(model, group=FractionalShifts(model.d, fast_length(2 * on.cycles.shape[1])))
+    # Enough angles to turn the highest frequency, and to place a particle that shows its own well.
+    precision = model.noise.precision * basis.disc(model.device).gram(basis.rings)[0]
+    sharp = min(points_needed(model.d, model.signals, precision, SEARCH_POINTS * 2), MOST_ANGLES)
+    points = fast_length(max(2 * on.cycles.shape[1], model.group.size, sharp))
+    model = replace(model, group=FractionalShifts(model.d, points))
     sums = ranks.total(summed, basis, full, model)
     count, *faults = (round(x) for x in sums.faults.tolist())
     weights = (sums.counts + CLASS_PSEUDOCOUNT) / (sums.counts + CLASS_PSEUDOCOUNT).sum()

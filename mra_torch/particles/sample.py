@@ -43,7 +43,8 @@ class Sample:
     usable: Tensor
     waiting: Tensor
 
-    def draw(self, count: int) -> Spectra:
+    def draw(self, count: int, size: int) -> Spectra:
+        """The next ``count``, with at least the frequencies of ``size``."""
         count = min(count, len(self.usable))
         if len(self.waiting) < count:
             order = torch.randperm(
@@ -51,7 +52,7 @@ class Sample:
             )
             self.waiting = self.usable[order.to(self.usable.device)]
         rows, self.waiting = self.waiting[:count], self.waiting[count:]
-        return self.spectra[rows]
+        return replace(self.spectra, values=self.spectra.values[..., : size // 2 + 1])[rows]
 
 
 def _load(shard: Shard, basis: DiscBasis, count: int, seed: int) -> Tensor:
@@ -96,9 +97,9 @@ def load_sample(
     return replace(basis, rings=None if rings is None else rings / usable), int(usable)
 
 
-def _some(shard: Shard, count: int) -> tuple[Spectra, Tensor]:
+def _some(shard: Shard, count: int, size: int) -> tuple[Spectra, Tensor]:
     share = -(-count // shard.parts)
-    drawn = shard.kept.draw(share)
+    drawn = shard.kept.draw(share, size)
 
     def in_place(values: Tensor) -> Tensor:
         room = values.new_zeros((shard.parts, share, *values.shape[1:]))
@@ -108,7 +109,9 @@ def _some(shard: Shard, count: int) -> tuple[Spectra, Tensor]:
     return map_tensors(in_place, (drawn, drawn.values.real.new_ones(len(drawn))))
 
 
-def gathered(ranks: Ranks, count: int) -> Spectra:
+def gathered(ranks: Ranks, count: int, size: int) -> Spectra:
     """About ``count`` particles of the sample, from all ranks alike."""
-    spectra, present = ranks.total(_some, count)
+    if ranks.size == 1:
+        return ranks.shard.kept.draw(count, size)
+    spectra, present = ranks.total(_some, count, size)
     return spectra[present > 0]

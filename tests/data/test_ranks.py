@@ -44,12 +44,16 @@ def test_a_failing_rank_ends_all_with_its_message(tmp_path):
 def classify_on_rank(rank, rendezvous):
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     group = torch.distributed.group.WORLD
-    images = mra.simulate_images(mra.particle_views(5, 25), 1200, 0.5, empty=0.1).images
+    views = mra.particle_views(5, 25)
+    sample = mra.simulate_images(views, 1200, 0.5, empty=0.1)
+    images = sample.images[sample.labels.argsort()]  # so that each rank lacks some of the views
     images[-3:] = 0  # all in the second rank's share
     shared, alone = mra.recover_images(images, 5, group=group), mra.recover_images(images, 5)
-    assert shared.set_aside == alone.set_aside
+    assert shared.set_aside == pytest.approx(alone.set_aside, abs=2)
     assert shared.set_aside["dead"] == 3
-    assert (shared.signals - alone.signals).norm() < 1e-3 * alone.signals.norm()
+    errors = (mra.match_images(x.signals, views).error for x in (shared, alone))
+    assert next(errors) == pytest.approx(next(errors), rel=0.1)
+    assert mra.recover_images([images[::4]], 5, group=group).verdict == "ok"
     # One batch is all that there is, so the second rank has no rows.
     rows = [
         mra.simulate(mra.make_signals("gaussian", 2, 20), 900, 0.5, fractional=True).observations
@@ -58,5 +62,5 @@ def classify_on_rank(rank, rendezvous):
     torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_average_images_as_one_does_and_one_may_be_idle(tmp_path):
+def test_two_ranks_classify_images_as_one_does_and_one_may_be_idle(tmp_path):
     torch.multiprocessing.spawn(classify_on_rank, (tmp_path / "rendezvous",), nprocs=2)

@@ -15,6 +15,7 @@ def check(views, sample, ratio, **options):
     found = mra.match_images(result.signals, views, translations=bool(sample.offsets.any()))
     assigned, present = result.assign(sample.images), sample.labels >= 0
     assert found.error < ratio * known_angle_error(sample, views)
+    assert result.predicted_error == pytest.approx(found.error, rel=0.3)
     assert (assigned.labels == found.order[sample.labels])[present].float().mean() > 0.9
     return result, assigned
 
@@ -54,8 +55,39 @@ def test_backgrounds_bad_images_and_the_hosts_defaults_change_little():
     assert result.assign(dirty).labels[-3:].tolist() == [-1] * 3
 
 
-def test_pure_noise_has_no_signal():
-    assert mra.recover_images(torch.randn(600, 24, 24), 2).verdict == "no_signal"
+@pytest.mark.parametrize("centring", ["auto", "always"])
+def test_pure_noise_has_no_signal_and_no_resolution(centring):
+    result = mra.recover_images(torch.randn(600, 32, 32), 2, centring=centring)
+    assert result.verdict == "no_signal"
+    assert result.resolution.isnan().all()
+
+
+def test_the_number_of_views_is_found():
+    images = mra.simulate_images(mra.particle_views(3, 24), 900, 0.5).images
+    assert mra.recover_images(images, "auto", max_classes=7).num_classes == 3
+
+
+class Killed(Exception):
+    pass
+
+
+def test_a_killed_run_goes_on_from_its_last_round(tmp_path):
+    views = mra.particle_views(3, 32)
+    images = mra.simulate_images(views, 600, 0.5, max_offset=2).images
+
+    def kill(event):
+        if event.stage_finished and event.stage == "regrouping":
+            event.result.save(tmp_path / "a.npz")
+            raise Killed
+
+    with pytest.raises(Killed):
+        mra.recover_images(images, 3, callback=kill)
+    events = []
+    result = mra.recover_images(
+        images, 3, callback=events.append, start=mra.load(tmp_path / "a.npz")
+    )
+    assert {"search", "regrouping"}.isdisjoint(event.stage for event in events)
+    assert mra.match_images(result.signals, views, translations=True).error < 0.1
 
 
 @pytest.mark.parametrize(

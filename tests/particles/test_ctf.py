@@ -1,0 +1,71 @@
+"""Particles with a CTF each, which NumPy applies here."""
+
+import numpy as np
+import pytest
+import torch
+from stacks import relion_ctf, write_star
+
+import mra_torch as mra
+from mra_torch.images.geometry import rotate, translate
+
+SIZE, COUNT = 48, 900
+VIEWS = mra.particle_views(3, SIZE)
+
+
+def table(folder, state="raw", noise=1.5, sign=1, **columns):
+    """The noise is added before anything is done to the stored images, as at a microscope."""
+    random = np.random.default_rng(0)
+    sample = mra.simulate_images(VIEWS, COUNT, 1e6, max_offset=2)
+    u, angle = random.uniform(2e4, 5e4, COUNT), random.uniform(0, 180, COUNT)
+    ctf = np.stack([relion_ctf(SIZE, 4.0, x, x - 3e3, a) for x, a in zip(u, angle, strict=True)])
+    noises = noise * np.fft.rfft2(random.normal(size=sample.images.shape))
+    spectra = sign * np.fft.rfft2(sample.images) * ctf + noises
+    spectra *= {"raw": 1, "phase_flipped": np.sign(ctf), "premultiplied": ctf}[state]
+    images = torch.from_numpy(np.fft.irfft2(spectra)).float()
+    optics = {"rlnDefocusU": u, "rlnDefocusV": u - 3e3, "rlnDefocusAngle": angle}
+    return mra.read(write_star(folder, images, "3.1", **optics, **columns)), sample
+
+
+def error(result, sign=1):
+    return mra.match_images(sign * result.signals, VIEWS, translations=True).error
+
+
+@pytest.mark.parametrize(
+    ("state", "columns", "options"),
+    [
+        ("raw", {}, {"diameter": 130}),
+        ("phase_flipped", {"rlnCtfDataArePhaseFlipped": 1}, {}),
+        ("premultiplied", {"rlnCtfDataAreCtfPremultiplied": 1}, {}),
+        ("phase_flipped", {}, {"ctf": "phase_flipped"}),
+    ],
+)
+def test_averages_are_corrected_however_the_images_are_stored(tmp_path, state, columns, options):
+    result = mra.recover_images(table(tmp_path, state, **columns)[0], 3, **options)
+    assert error(result) < 0.16
+    assert ((result.resolution > 8) & (result.resolution < 14)).all()
+
+
+def test_dark_particles_give_dark_classes_that_save_and_label(tmp_path):
+    source, sample = table(tmp_path, sign=-1)
+    mra.recover_images(source, 3).save(tmp_path / "a.npz")
+    result = mra.load(tmp_path / "a.npz")
+    assert error(result, -1) < 0.16
+    found = result.assign(source)
+    rebuilt = translate(rotate(-result.signals[found.labels], found.shifts), found.offsets)
+    assert (rebuilt - sample.images).norm() < 0.25 * sample.images.norm()
+    with pytest.raises(mra.InputError, match="found with CTF values"):
+        result.assign(source.tensor())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"diameter": 100}, "needs the pixel size"),
+        ({"diameter": 500, "pixel_size": 4}, "from 10.0 to 80"),
+        ({"ctf": "phase_flipped"}, "needs CTF values"),
+        ({"ctf": "flipped"}, "must be one of"),
+    ],
+)
+def test_settings_that_cannot_hold_are_named(options, message):
+    with pytest.raises(mra.InputError, match=message):
+        mra.recover_images(torch.randn(50, 20, 20), 2, **options)
