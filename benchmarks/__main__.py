@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from benchmarks import accuracy, files, layers, real, recordings, speed, verdicts
+from benchmarks import accuracy, files, layers, particles, real, recordings, speed, verdicts
 from benchmarks.tools import markdown
 from mra_torch.core.devices import resolve_device
 
@@ -32,7 +32,9 @@ ACCURACY = {
     "floor": accuracy.floor,
     "coverage": accuracy.coverage,
     "ribosome": accuracy.ribosome,
+    "particles": particles.particles,
     "scale": files.scale,
+    "many_particles": particles.many_particles,
 }
 
 

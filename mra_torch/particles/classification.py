@@ -126,7 +126,7 @@ class Classifier:
         spectra = gathered(self.ranks, max(PILOT_PER_CLASS * state.wanted, least), basis.size)
         pilot = Pilot(basis, spectra, basis.locator(model)(spectra).offsets, self._random)
         if state.criteria == {} and plan.fine:
-            model, criteria = pilot.counted(model)
+            model, criteria = pilot.counted(pilot.search.prune(model, state.wanted))
             state = replace(state, wanted=model.num_classes, criteria=criteria)
         model = heaviest(pilot.search.prune(model, state.wanted), state.wanted)
         self.watch(plan.stage, basis)(model, None)

@@ -18,14 +18,14 @@ from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
 from mra_torch.particles.learning import nudged
-from mra_torch.selection.classes import bic
+from mra_torch.selection.classes import PATIENCE, bic
 from mra_torch.starts.search import Search
 
 NUDGE = 0.1  # of each coefficient, which parts the halves of a class that shows no pattern
 TEST_STEP, OFF_CENTRE_NATS = 1 / 45, 20.0  # Tuned: a step off centre, in boxes, must gain so much.
 # Junk gets one of at least so many classes if this share of the picks is in doubt. Tuned.
 FEWEST_FOR_JUNK, DOUBTFUL, FAINT = 10, 0.02, 0.5
-WITH_SIGNAL = 0.25  # about the share of the coefficients that the BIC should count
+WITH_SIGNAL = 0.5  # about the share of the coefficients that the BIC should count
 TEST_PARTICLES = 1000
 
 
@@ -92,12 +92,17 @@ class Pilot:
 
     def counted(self, model: Model) -> tuple[Model, dict[int, float]]:
         """Pruned to the number of classes that the BIC prefers, and each number's BIC above that."""
-        fits, criteria, model = {}, {}, model.regridded()
+        fits, criteria, model, pilot = {}, {}, model.regridded(), self
         for count in range(model.num_classes, 0, -1):
-            model = self.search.prune(model, count)
-            model = fits[count] = m_step(model, statistics([self.rows], model))
-            value = float(statistics([self.rows], model).log_likelihood)
+            model = pilot.search.prune(model, count)
+            # Offsets that were found for a class would make it look needed.
+            if self.offsets is not None:
+                pilot = replace(self, offsets=self.basis.locator(model)(self.spectra).offsets)
+            model = fits[count] = m_step(model, statistics([pilot.rows], model))
+            value = float(statistics([pilot.rows], model).log_likelihood)
             criteria[count] = bic(value, model.dimension * count * WITH_SIGNAL, len(self.rows))
+            if min(criteria, key=criteria.__getitem__) >= count + PATIENCE:
+                break
         best = min(criteria, key=criteria.__getitem__)
         return fits[best], {count: criteria[count] - criteria[best] for count in sorted(criteria)}
 
