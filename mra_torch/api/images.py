@@ -19,8 +19,8 @@ from mra_torch.data.ranks import Ranks
 from mra_torch.data.source import Source, as_source
 from mra_torch.images.ctf import STATES
 from mra_torch.images.geometry import levelled
+from mra_torch.particles import extent
 from mra_torch.particles.classification import ROUNDS, Classifier, State
-from mra_torch.particles.extent import NARROWEST
 from mra_torch.particles.report import final_result, preview
 from mra_torch.particles.sample import load_sample, scale_of
 from mra_torch.results.progress import Callback, Monitor
@@ -85,6 +85,8 @@ def recover_images(
         )
     box = check_count("The images' size", source.shape[1], SMALLEST_BOX, MAX_BOX)
     _check_choice("centring", centring, ("auto", "always", "never"))
+    if not isinstance(empty_picks, bool):
+        raise InputError(f"empty_picks must be True or False, got {empty_picks!r}.")
     _check_choice("ctf", ctf, ("auto", *STATES, "none"))
     crop = min(check_count("crop", crop, SMALLEST_BOX, MAX_CROP), box) | 1
     detail = max(min(check_count("detail", detail, SMALLEST_BOX, MAX_CROP), box) | 1, crop)
@@ -118,7 +120,7 @@ def recover_images(
         if basis.rings is None and ctf in STATES:
             raise InputError(f"ctf={ctf} needs CTF values, and {source.name} has none.")
         most = max(1, min(settings.options.max_classes, usable // FEWEST_TO_CHOOSE))
-        state, first = State(basis, classes or most, criteria=None if classes else {}), 0
+        state, first = State(basis, classes or most, choosing=classes is None), 0
         if start is not None:
             state, first = _resumed(state, start, centring, device)
         watch = partial(preview, monitor, request, usable)
@@ -137,14 +139,18 @@ def _resumed(state: State, start: Result, centring: str, device: torch.device) -
     images = levelled(start.signals[:count].to(device))[0] / state.basis.scale
     state = replace(state, images=images, weights=start.model.weights[:count].to(device))
     if not isinstance(old, DiscBasis):
-        return state, 1
+        return state, stages.index("regrouping")
     basis = replace(state.basis, spread=old.spread * (centring != "never"))
-    diameter = old.width / old.size if old.width < old.size else None
-    first = stages.index(start.stage) + 1 if start.stage in stages else stages.index("refinement")
-    same = count == state.wanted and state.criteria is None
-    return replace(state, basis=basis, diameter=diameter), min(
-        first, len(stages) - 1 if same else 1
-    )
+    state = replace(state, basis=basis, diameter=old.width / old.size)
+    ended = stages.index(start.stage) if start.stage in stages else None
+    if ended is not None and not ROUNDS[ended].fine:
+        found = extent.diameter(moved(start.model, device), old.disc(device), old.rings is not None)
+        state = replace(
+            state, diameter=found if ROUNDS[ended].first else (found + old.width / old.size) / 2
+        )
+    if count != state.wanted or state.choosing:
+        return state, stages.index("regrouping")
+    return state, stages.index("refinement") if ended is None else min(ended + 1, len(stages) - 1)
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -165,7 +171,9 @@ def _share_of_box(diameter: float, pixel_size: float | None, box: int) -> float:
         raise InputError("diameter is in Å, so it needs the pixel size. Give pixel_size too.")
     width = box * pixel_size
     return (
-        check_range("diameter, in Å,", diameter, round(NARROWEST / 2 * width, 1), round(width, 1))
+        check_range(
+            "diameter, in Å,", diameter, round(extent.NARROWEST / 2 * width, 1), round(width, 1)
+        )
         / width
     )
 

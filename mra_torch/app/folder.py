@@ -84,7 +84,11 @@ def describe(result: Result, comparison: Comparison | None) -> dict[str, Any]:
     if result.decisions.get("shift_distribution") == "learned":
         content["shift_distribution"] = result.shift_distribution
     if result.resolution is not None:
-        content |= {"resolution": result.resolution, "resolution_unit": gallery.unit(result)}
+        content |= {"counts": result.counts, "resolution": result.resolution}
+        content |= {
+            "resolution_unit": gallery.unit(result),
+            "pixel_size": gallery.pixel_size(result),
+        }
     if comparison is not None:
         content |= {"relative_error": comparison.error, "rho": comparison.distances}
     return content

@@ -22,7 +22,9 @@ def unit(result: Result) -> str:
 
 
 def counts(result: Result) -> list[int]:
-    return [round(weight * result.count) for weight in result.weights.tolist()]
+    """While the classes form, those that their weights would give."""
+    shares = result.weights * result.count
+    return (shares.round().long() if result.counts is None else result.counts).tolist()
 
 
 def resolutions(result: Result) -> list[float]:
@@ -45,7 +47,11 @@ def draw(axes: Axes, result: Result) -> None:
     for k, (count, resolution) in enumerate(zip(counts(result), resolutions(result), strict=True)):
         y, x = k // columns * (box + top) + top, k % columns * (box + gap)
         sheet[y : y + box, x : x + box] = images[k]
-        resolved = f", {resolution:.3g} {unit(result)}" if math.isfinite(resolution) else ""
+        resolved = (
+            f", {resolution:.3g} {unit(result)}"
+            if math.isfinite(resolution)
+            else ", no detail" * result.finished
+        )
         axes.text(
             x - 0.5, y - 0.5 - top / 8, f"{k}: n = {count:,}{resolved}", fontsize=8, va="bottom"
         )

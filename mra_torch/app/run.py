@@ -82,10 +82,16 @@ def _label(
         return write_assignments(folder, result, problem.source, device, most, on_read)
 
 
+def _table_of(problem: Problem) -> dict[str, str]:
+    """Where a particle table is, from which `select_particles` finds its stacks."""
+    path = getattr(problem.source, "path", None)
+    return {} if path is None else {"data_path": str(path.absolute())}
+
+
 def _label_only(result: Result, problem: Problem, folder: Path, device: torch.device) -> None:
     aside, *counts = _label(result, problem, folder, device, len(problem.source))
     content = {"finished": True, "counts": counts, "set_aside": aside}
-    files.write_summary(folder, content | {"notes": problem.source.notes})
+    files.write_summary(folder, content | {"notes": problem.source.notes} | _table_of(problem))
     rows: list[list[Any]] = [*map(list, enumerate(counts)), ["set aside", aside]]
     print(table(["class", "observations"], rows), *problem.source.notes, sep="\n")
 
@@ -146,6 +152,7 @@ class Training:
         self.board.finish(result, comparison, figures)
         self.board.text("summary", f"Data: {problem.source.name}\n\n{text}")
         extra = {"data": problem.source.name, "device": str(self.device), "seconds": seconds}
+        extra |= _table_of(problem)
         files.write_summary(folder, files.describe(result, comparison) | extra | {"notes": notes})
         print(f"\n{text}")
         error = comparison.error if comparison else math.nan

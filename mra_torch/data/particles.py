@@ -1,7 +1,7 @@
 """A table of particles, with the stacks that it points to."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,31 @@ from torch import Tensor
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.formats import cryosparc, star
 from mra_torch.data.formats.opening import check_file, open_array, reading
-from mra_torch.data.formats.stored import Stored
 from mra_torch.data.source import Source, share
 from mra_torch.images import ctf
 from mra_torch.images.ctf import Picks
 
 OPTICS = ("rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast")
+
+
+def find_stacks(names: Iterable[str], table: Path) -> dict[str, Path]:
+    """Paths start at the project's folder, which is the ``table``'s own or one above it."""
+    here, found = table.absolute().parent, {}
+    namesakes = Counter(Path(x).name for x in names)
+    for name in names:
+        places, beside = (
+            [x / name for x in (here, *here.parents[:3], Path())],
+            here / Path(name).name,
+        )
+        places += [beside] * (namesakes[beside.name] == 1)
+        if (place := next((x for x in places if x.is_file()), None)) is None:
+            doubt = f". The {beside.name} there could be any of the stacks of that name"
+            raise ValueError(
+                f"the stack {name} that it refers to is missing from {here} and the folders above"
+                + doubt * beside.is_file()
+            )
+        found[name] = place
+    return found
 
 
 class Particles(Source):
@@ -46,9 +65,9 @@ class Particles(Source):
         numbers, _, stacks = map(np.array, zip(*(x.rpartition("@") for x in images), strict=True))
         self.numbers = np.array([int(number or 1) - 1 for number in numbers])
         names, self.owners = np.unique(stacks, return_inverse=True)
-        namesakes, last = Counter(Path(x).name for x in names), np.zeros(len(names), int)
+        last = np.zeros(len(names), int)
         np.maximum.at(last, self.owners, self.numbers)
-        self.stacks = [self._stack(x, namesakes[Path(x).name] == 1) for x in names]
+        self.stacks = [open_array(x) for x in find_stacks(names, self.path).values()]
         unnumbered = set(stacks[numbers == ""])
         for name, stack, top in zip(names, self.stacks, last, strict=True):
             if len(stack.shape) != 3 or top >= stack.shape[0] or self.numbers.min() < 0:
@@ -64,19 +83,6 @@ class Particles(Source):
         if len(shapes := {stack.shape[1:] for stack in self.stacks}) > 1:
             raise ValueError(f"its particles have different sizes: {sorted(shapes)}")
         self.shape = (len(self.table), *shapes.pop())
-
-    def _stack(self, name: str, is_only_one: bool) -> Stored:
-        """Paths start at the project's folder, which is the table's own or one above it."""
-        here = self.path.absolute().parent
-        places = [folder / name for folder in (here, *here.parents[:3], Path())]
-        beside = here / Path(name).name
-        if found := next((x for x in places + [beside] * is_only_one if x.is_file()), None):
-            return open_array(found)
-        doubt = f". The {beside.name} there could be any of the stacks of that name"
-        raise ValueError(
-            f"the stack {name} that it refers to is missing from {here} and the folders above"
-            + doubt * beside.is_file()
-        )
 
     def _column(self, name: str, default: Any = 0.0) -> np.ndarray:
         values = self.table[name].to_numpy(float) if name in self.table else default

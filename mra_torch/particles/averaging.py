@@ -25,10 +25,12 @@ class Sums(NamedTuple):
     sharpness: Tensor  # (K, M): Σ p a², less what is lost where the class or the angle is in doubt
     squares: Tensor  # (Q, M): Σ |y|²
     totals: Tensor  # (K,): Σ p a²
+    gains: Tensor  # (2, K): Σ p a, and Σ p, under the weights of the noise's levels
     counts: Tensor  # (K,): Σ p
+    labelled: Tensor  # (K,): the particles for which each class is the likeliest
     evidence: Tensor  # (2,): the log likelihood, and the Σ |y|² / variance of the classes' band
     faults: Tensor  # how many particles have each code
-    background: Tensor
+    background: Tensor  # (2,): its sum, in which loud images count less, and that of the weights
     blur: Tensor  # the variances of the offsets
 
 
@@ -48,10 +50,12 @@ def summed(
         sharpness=zeros((len(model), shape[-1])),
         squares=zeros(shape[2:]),
         totals=zeros(len(model)),
+        gains=zeros((2, len(model))),
         counts=zeros(len(model)),
+        labelled=zeros(len(model)),
         evidence=zeros(2),
         faults=zeros(1 + len(FAULTS)),
-        background=zeros(()),
+        background=zeros(2),
         blur=zeros(()),
     )
     likelihood, locate = Likelihood(model), basis.locator(model, efforts)
@@ -61,7 +65,10 @@ def summed(
         sums.faults.index_add_(0, faults, zeros(len(faults)) + 1)
         usable, (offsets, _, blur) = (faults == 0).float(), locate(spectra)
         sums.blur.add_(blur @ usable)
-        sums.background.add_(background.where(faults == 0, 0).double().sum())
+        quiet = (1 / (1 + energy.double())).where(faults == 0, 0)
+        sums.background.add_(
+            torch.stack([background.where(faults == 0, 0).double() @ quiet, quiet.sum()])
+        )
         terms = likelihood.terms(likelihood.project(basis.batch(spectra, offsets)))
         posterior = likelihood.e_step(terms)
         rows, gram = on.coefficients(spectra, offsets), on.gram(spectra.rings)
@@ -79,6 +86,11 @@ def summed(
         sums.sharpness.add_((power(harmonics(first, shape[-1])) * weights[:, None, None]).sum(0))
         sums.squares.add_(torch.tensordot(posterior.precision.float(), power(rows) / gram, 1))
         sums.totals.add_(second.sum(0))
+        levels = posterior.responsibilities.sum(2).float().T @ (
+            usable * posterior.precision.float()
+        )
+        sums.gains.add_(torch.stack([first.sum((0, 2)), levels]))
+        sums.labelled.index_add_(0, posterior.responsibilities.sum(2).argmax(1), usable.double())
         sums.counts.add_(usable @ posterior.responsibilities.sum(2).float())
         sums.evidence.add_(
             torch.stack([posterior.log_likelihood, terms.norm.double()]) @ usable.double()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -47,6 +47,7 @@ FIRST_DIAMETER = 0.8  # of the box, for the band of the rounds in which the disc
 # The share of the box's frequencies that may steer, which leaves the others to show the resolution.
 STEERING, SMALL_BOX = 0.75, 21
 FEWEST_ANGLES = 96  # With fewer, a class gains by a copy that is turned by half a step.
+NARROWEST = 7  # pixels across a disc, which then has ten functions
 FIRST_SPREAD = 1 / 20  # of the box: about a picker's error
 
 
@@ -64,7 +65,8 @@ class State:
     weights: Tensor | None = None  # (K,); what they leave of 1 is for empty picks
     diameter: float | None = None  # as a share of the box
     discrete: bool = False  # most classes hold one view, and not a stretch of a continuum
-    criteria: dict[int, float] | None = None  # empty while the BIC has yet to choose ``wanted``
+    choosing: bool = False  # ``wanted`` is only a limit, below which the BIC has yet to choose
+    criteria: dict[int, float] = field(default_factory=dict)
 
     @property
     def spare(self) -> int:
@@ -106,7 +108,8 @@ class Classifier:
 
     def _learnt(self, state: State, plan: Round) -> tuple[State, Model]:
         """After a round's mini-batches."""
-        basis = self._on_disc(state.basis, plan.width, self.diameter or state.diameter)
+        diameter = None if plan.first else self.diameter or state.diameter
+        basis = self._on_disc(state.basis, plan.width, diameter)
         report = self.watch(plan.stage, basis)
         spectra = gathered(
             self.ranks, max(PILOT_PER_CLASS * state.wanted, LEAST_PILOT) // 2, basis.size
@@ -125,12 +128,12 @@ class Classifier:
         least = LEAST_PILOT if basis.spread else CENTRED_PILOT
         spectra = gathered(self.ranks, max(PILOT_PER_CLASS * state.wanted, least), basis.size)
         pilot = Pilot(basis, spectra, basis.locator(model)(spectra).offsets, self._random)
-        if state.criteria == {} and plan.fine:
+        if state.choosing and plan.fine:
             model, criteria = pilot.counted(pilot.search.prune(model, state.wanted))
-            state = replace(state, wanted=model.num_classes, criteria=criteria)
+            state = replace(state, wanted=model.num_classes, choosing=False, criteria=criteria)
         model = heaviest(pilot.search.prune(model, state.wanted), state.wanted)
         self.watch(plan.stage, basis)(model, None)
-        if not plan.fine:
+        if plan.first or not (plan.fine or self.diameter):
             found = extent.diameter(model, on, corrected=basis.rings is not None)
             # A tight disc hides what is outside it, so the first estimate still counts.
             state = replace(state, diameter=(found + (state.diameter or found)) / 2)
@@ -159,7 +162,9 @@ class Classifier:
         box = basis.shape[0]
         most = min(self.crop, max(odd(STEERING * box), SMALL_BOX))
         size = min(odd(width / (diameter or FIRST_DIAMETER)), most)
-        return replace(basis, size=size, width=min(odd(size * (diameter or 1)), size))
+        return replace(
+            basis, size=size, width=min(max(odd(size * (diameter or 1)), NARROWEST), size)
+        )
 
     def _begun(self, state: State, pilot: Pilot) -> Model:
         """The model that a round starts from."""

@@ -58,18 +58,20 @@ def estimated(
     filters = gain.clamp_min(LEAST_GAIN), outer
     solved = (deconvolved(aligned[used], mass[used], x, squares, on) for x in filters)
     within, beyond = map(on.bessel.images, solved)
-    images = on.restored(torch.lerp(beyond, within, inside)).double() * scale
+    mean_gain = ((sums.gains[0] + 1) / (sums.gains[1] + 1))[used, None, None]
+    images = on.restored(torch.lerp(beyond, within, inside)) * mean_gain
 
     kept = power(plain * gain)
     blur, tail = kept * (1 / blurred.clamp_min(0.5) - 1).square(), _beyond_the_band(kept, on)
     errors = variance * gain * (1 - gain + gain / sharpness**2) + blur
     within, beyond = (on.bessel.variances(x + tail) for x in (errors, variance * outer))
     errors = resample(on.padded(torch.lerp(beyond, within, inside)), on.box).clamp_min(0)
-    stderr = errors.sqrt().double() * (scale * on.size / on.box)
+    stderr = errors.sqrt() * mean_gain * (on.size / on.box)
     sigma = ((noise * dof).sum() / dof.sum()).sqrt() * scale
     rings = on.cycles.round().long().flatten()
     powers = (torch.stack([kept, variance]) * dof).flatten(2)
     by_cycles = powers.new_zeros((2, len(plain), int(rings.max()) + 1)).index_add_(2, rings, powers)
     error = float(stderr.norm() / images.norm().clamp_min(1e-300))
     snr = by_cycles[0] / by_cycles[1].clamp_min(1e-300)
-    return Estimate(images + sums.background / count, stderr, sigma[None], snr, error)
+    images = images * scale + sums.background[0] / sums.background[1]
+    return Estimate(images, stderr * scale, sigma[None], snr, error)

@@ -31,6 +31,7 @@ RAREST = 0.02  # the same share where views are discrete, and a light class may 
 # with this power of its weight.
 EVENING = -0.5
 LEAST_EMPTY = 0.01  # the weight kept for empty picks, which faint classes would take for good
+WIDEST_SPREAD = 1 / 7  # of the box: further out, a particle would leave it
 LEAST_SPREAD = 0.1  # squared pixels, so that a search that has begun cannot shrink to nothing
 
 
@@ -73,6 +74,12 @@ def _imagined(model: Model, stats: Statistics) -> Statistics:
     return replace(stats, curvature=shares[..., None] * stats.curvature.sum(0), **sums)
 
 
+def _at_gain_one(model: Model, gain: NormalGain, stats: Statistics) -> Model:
+    """In clean images the gains make up for any scale of the classes, which EM would then not mend."""
+    signals = model.signals * (stats.gain_moments[1] / stats.gain_moments[0]).clamp(0.5, 2)
+    return replace(model, signals=signals, gain=NormalGain(min(gain.variance, WIDEST_GAIN)))
+
+
 def _filtered(model: Model, variance: Tensor, disc: Disc) -> Model:
     """With the Wiener filter on signals that have this ``variance``."""
     used, signals = slice(model.num_classes), model.signals.clone()
@@ -111,9 +118,10 @@ class Learner:
             if step < plan.steps - SETTLING:
                 model, running = self._fed(model, running)
             if isinstance(model.gain, NormalGain):
-                model = replace(model, gain=NormalGain(min(model.gain.variance, WIDEST_GAIN)))
+                model = _at_gain_one(model, model.gain, stats)
             if basis.spread and not plan.first:
-                seen = float(squares / stats.count) + LEAST_SPREAD
+                seen = min(float(squares / stats.count), (WIDEST_SPREAD * basis.shape[0]) ** 2)
+                seen += LEAST_SPREAD
                 basis = replace(basis, spread=((basis.spread**2 + seen) / 2) ** 0.5)
             yield basis, model, float(stats.log_likelihood / stats.count)
 

@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from mra_torch.assumptions.shifts import SEARCH_POINTS, FractionalShifts, points_needed
 from mra_torch.basis.base import FAULTS
 from mra_torch.basis.disc import DiscBasis
+from mra_torch.core.errors import FitError
 from mra_torch.core.fourier import fast_length
 from mra_torch.data.ranks import Ranks
 from mra_torch.likelihood.em import CLASS_PSEUDOCOUNT
@@ -15,17 +17,17 @@ from mra_torch.model import Model, Report
 from mra_torch.particles.averaging import Sums, summed
 from mra_torch.particles.classification import State, odd
 from mra_torch.particles.estimate import estimated
-from mra_torch.particles.regrouping import heaviest
 from mra_torch.particles.resolution import resolution
 from mra_torch.results.progress import Monitor
 from mra_torch.results.result import Result
 from mra_torch.results.summary import Estimate, Request, summarise
-from mra_torch.uncertainty.outcome import Errors, Outcome
+from mra_torch.uncertainty.outcome import Outcome
 
 # The averages reach this much beyond a disc that was estimated, in case of faint limbs, but only up
 # to this share of the box: the time grows as the fourth power of the width.
 WIDER, WIDEST = 1.25, 0.9
 MOST_ANGLES = 512
+TOO_TIGHT = 1.4  # The first estimate of a diameter is seldom this many times too large.
 
 
 def preview(monitor: Monitor, request: Request, count: int, stage: str, basis: DiscBasis) -> Report:
@@ -51,16 +53,22 @@ def _has_signal(sums: Sums, model: Model, basis: DiscBasis, count: int) -> bool:
     return gain > 2 * size * model.num_classes + count * moving + 10
 
 
-def _note(basis: DiscBasis) -> str:
+def _notes(state: State, given: bool, resolved: Tensor) -> list[str]:
+    basis = state.basis
     length, unit = (basis.pixel_size, "Å") if basis.pixel_size else (1, "pixels")
-    corrected = "are not" if basis.rings is None else "are"
-    spread = f" Offsets have a deviation of {basis.spread * length:.2g} {unit}." * bool(
-        basis.spread
-    )
-    disc = f"{basis.diameter * length:.0f} {unit}"
-    return (
-        f"The averages {corrected} CTF-corrected. The particle was taken to be {disc} wide.{spread}"
-    )
+    corrected, disc = "are not" if basis.rings is None else "are", basis.diameter * length
+    notes = [
+        f"The averages {corrected} CTF-corrected. The particle was taken to be {disc:.0f} {unit} wide."
+    ]
+    if basis.spread:
+        notes.append(f"Offsets have a deviation of {basis.spread * length:.2g} {unit}.")
+    if given and (seen := (state.diameter or 0) * basis.shape[0] * length) > TOO_TIGHT * disc:
+        notes.append(
+            f"It looks about {seen:.0f} {unit} wide, so the diameter that was given cuts it off."
+        )
+    if blurred := ", ".join(map(str, resolved.isnan().nonzero()[:, 0].tolist())):
+        notes.append(f"No resolution can be told for class {blurred}: junk, or too few particles.")
+    return notes
 
 
 def final_result(
@@ -74,12 +82,14 @@ def final_result(
 ) -> Result:
     """``given`` is whether the user gave the diameter."""
     monitor.begin("averages")
-    basis, criteria = state.basis, state.criteria or {}
+    basis, criteria = state.basis, state.criteria
     share = basis.width / basis.size
     share = share if given else max(min(WIDER * share, WIDEST), share)
     full = replace(basis, size=detail, width=min(odd(detail * share + 1), detail))
     on, classes = full.disc(model.device), model.num_classes
     # Enough angles to turn the highest frequency, and to place a particle that shows its own well.
+    if not model.signals.isfinite().all():
+        raise FitError("The classes are not finite. Leave out any images that are far too bright.")
     precision = model.noise.precision * basis.disc(model.device).gram(basis.rings)[0]
     sharp = min(points_needed(model.d, model.signals, precision, SEARCH_POINTS * 2), MOST_ANGLES)
     points = fast_length(max(2 * on.cycles.shape[1], model.group.size, sharp))
@@ -89,16 +99,21 @@ def final_result(
     weights = (sums.counts + CLASS_PSEUDOCOUNT) / (sums.counts + CLASS_PSEUDOCOUNT).sum()
     order = weights[:classes].argsort(descending=True, stable=True)
     estimate = estimated(sums, on, basis.disc(model.device), order, basis.scale, count)
-    found, empty = _has_signal(sums, model, basis, count), round(float(sums.counts[classes:].sum()))
+    found, empty = (
+        _has_signal(sums, model, basis, count),
+        round(float(sums.labelled[classes:].sum())),
+    )
     monitor.begin("resolution")
     resolved = resolution(ranks, basis, model, full, sums)[order]
-    model = heaviest(replace(model, weights=weights), classes)
-    # Its errors are the estimate's.
-    errors = Errors(model.signals[:, :0, None], 0 * model.signals.real)
-    outcome = Outcome(
-        model, errors, True, found, float(sums.evidence[0]) / count, criteria=criteria
-    )
+    # The model keeps the weights of this pass, so that `assign` gives the labels that were counted.
+    model = model.select(torch.cat([order, torch.arange(classes, len(model), device=model.device)]))
+    outcome = Outcome(model, None, True, found, float(sums.evidence[0]) / count, criteria=criteria)
     aside = dict(zip(FAULTS, faults, strict=True)) | {"empty": empty}
     result = summarise(outcome, estimate, basis, request, "averages", count - empty, aside)
-    notes = (*result.notes, _note(basis))
-    return replace(result, resolution=resolved.to(result.weights), notes=notes)
+    return replace(
+        result,
+        weights=(weights[order] / weights[order].sum()).to(result.weights),
+        counts=sums.labelled[order].round().long().to(request.device),
+        resolution=resolved.to(result.weights),
+        notes=(*result.notes, *_notes(state, given, resolved)),
+    )

@@ -46,6 +46,7 @@ class Result:
     residual_variance: Tensor | None = None
     # (K,), for images: in Å, or in pixels if their size is unknown. NaN is coarser than can be told.
     resolution: Tensor | None = None
+    counts: Tensor | None = None  # (K,), for images: the particles that have each label
 
     @property
     def num_classes(self) -> int:

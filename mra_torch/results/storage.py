@@ -28,10 +28,12 @@ FORMAT_VERSION = 2
 RESULT = (  # noqa: SIM905
     "signals weights sigma stderr converged verdict predicted_error rows_needed undetermined snr "
     "spare decisions set_aside criteria notes count log_likelihood method stage finished misfit "
-    "residual_variance resolution"
+    "residual_variance resolution counts"
 ).split()
 # What older files lack.
-ABSENT = {"basis/gaps": False} | dict.fromkeys(("misfit", "residual_variance", "resolution"))
+ABSENT = {"basis/gaps": False} | dict.fromkeys(
+    ("misfit", "residual_variance", "resolution", "counts")
+)
 # Each saved name, and the field that holds it.
 MODEL = {"coefficients": "signals", "weights": "weights", "empty_classes": "empty_classes"}
 BASES = {basis.kind: basis for basis in (SampleBasis, DiscBasis, PixelBasis)}

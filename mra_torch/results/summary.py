@@ -110,11 +110,11 @@ def summarise(
     set_aside: dict[str, int],
     gaps: bool = False,
 ) -> Result:
-    """An outcome without errors gives an unfinished result."""
-    model, finished, error = outcome.model, outcome.errors is not None, estimate.error
+    """An estimate without an error gives an unfinished result."""
+    model, finished, error = outcome.model, not math.isnan(estimate.error), estimate.error
     weights = model.weights[: model.num_classes] / model.weights[: model.num_classes].sum()
     values = [estimate.signals, weights, estimate.sigma, estimate.stderr]
-    if finished and not all(x.isfinite().all() for x in values):
+    if (finished or outcome.errors is not None) and not all(x.isfinite().all() for x in values):
         raise FitError(
             f"The {stage} stage gave a result that is not finite. Try another seed or method."
         )

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 
 import mrcfile
@@ -51,6 +52,8 @@ def test_a_star_file_in_gives_classes_and_a_star_file_out(tmp_path, train):
     used, aside = table[table["label"] >= 0], starfile.read(tmp_path / "run/set_aside.star")
     assert particles["rlnClassNumber"].tolist() == (used["label"] + 1).tolist()
     assert len(aside["particles"]) == 400 - len(used) == pytest.approx(40, abs=12)
+    result = mra.load(tmp_path / "run")
+    assert [result.set_aside["empty"], *result.counts] == np.bincount(table["label"] + 1).tolist()
     classes = starfile.read(tmp_path / "run/classes.star")["model_classes"]
     assert classes["rlnReferenceImage"].tolist() == ["000001@classes.mrcs", "000002@classes.mrcs"]
     assert classes["rlnClassDistribution"].is_monotonic_decreasing
@@ -61,6 +64,10 @@ def test_a_star_file_in_gives_classes_and_a_star_file_out(tmp_path, train):
     assert (
         mra.read(tmp_path / "b.star").origins(0, 400) == used[used["label"] == 1]["source"].tolist()
     )
+    far = tmp_path / "a/b/c/d/e/far.star"
+    with contextlib.chdir(tmp_path / "run"):
+        mra.select_particles(".", [0], far)
+        assert len(mra.read(far)) == result.counts[0]
     for classes, name, message in (
         ([1], "b", "exists already"),
         ([2], "c", "no particles in class 2"),

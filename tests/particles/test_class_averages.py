@@ -62,6 +62,15 @@ def test_pure_noise_has_no_signal_and_no_resolution(centring):
     assert result.resolution.isnan().all()
 
 
+@pytest.mark.parametrize("snr", [30, 1000, 1e14])
+def test_clean_images_keep_their_scale(snr):
+    views = mra.particle_views(2, 20)
+    result = mra.recover_images(mra.simulate_images(views, 120, snr).images.double() * 1e200, 2)
+    assert mra.match_images(result.signals / 1e200, views).error < min(
+        0.15, 2 * result.predicted_error
+    )
+
+
 def test_the_number_of_views_is_found():
     images = mra.simulate_images(mra.particle_views(3, 24), 900, 0.5).images
     assert mra.recover_images(images, "auto", max_classes=7).num_classes == 3

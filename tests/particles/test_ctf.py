@@ -45,6 +45,11 @@ def test_averages_are_corrected_however_the_images_are_stored(tmp_path, state, c
     assert ((result.resolution > 8) & (result.resolution < 14)).all()
 
 
+def test_too_small_a_diameter_is_named(tmp_path):
+    result = mra.recover_images(table(tmp_path)[0], 1, diameter=40)
+    assert any("cuts it off" in note for note in result.notes)
+
+
 def test_dark_particles_give_dark_classes_that_save_and_label(tmp_path):
     source, sample = table(tmp_path, sign=-1)
     mra.recover_images(source, 3).save(tmp_path / "a.npz")

@@ -34,6 +34,8 @@ def read_blocks(path: Path) -> dict[str, Any]:
     stacks = (x.removeprefix(">") for x in np.char.decode(records["blob/path"], "utf-8"))
     names = [f"{i + 1:06}@{x}" for i, x in zip(records["blob/idx"].tolist(), stacks, strict=True)]
     particles = pd.DataFrame({"rlnImageName": names})
+    if "uid" in fields:  # for the way back
+        particles["cryosparcUid"] = records["uid"]
     for field in (x for x in PARTICLES if x in fields):
         particles[PARTICLES[field][0]] = records[field].astype(float) * PARTICLES[field][1]
     for job in (x for x in ("alignments2D", "alignments3D") if f"{x}/shift" in fields):
