@@ -71,7 +71,9 @@ def test_saved_results_label_and_resume(path):
     assert mra.match(resumed.signals, result.signals, fractional=True).error < 0.03
 
 
-@pytest.mark.parametrize("path", [FORMAT_1 / "first-images.npz", FORMAT_2 / "images.npz", FORMAT_2 / "particles.npz"])
+@pytest.mark.parametrize(
+    "path", [FORMAT_1 / "first-images.npz", FORMAT_2 / "images.npz", FORMAT_2 / "particles.npz"]
+)
 def test_saved_classes_label_images(path):
     result = mra.load(path)
     assert result.assign(result.signals.rot90(1, (1, 2))).labels.tolist() == [0, 1]

@@ -25,7 +25,9 @@ APOSTROPHE, INSIDE_A_WORD = "\ue000", re.compile(r"(?<=\S)'(?=\S)")
 
 def read_blocks(path: Path) -> Blocks:
     text = path.read_text("utf-8-sig")
-    blocks = [re.findall(r"^\s*_(\w+)", x, re.M) for x in re.split(r"(?m)^\s*data_\S*\s*(?:#.*)?$", text)]
+    blocks = [
+        re.findall(r"^\s*_(\w+)", x, re.M) for x in re.split(r"(?m)^\s*data_\S*\s*(?:#.*)?$", text)
+    ]
     for labels in blocks:
         for label, count in Counter(labels).most_common(1):
             if count > 1:
