@@ -20,7 +20,7 @@ from mra_torch.data.source import Source, as_source
 from mra_torch.images.ctf import STATES
 from mra_torch.images.geometry import levelled
 from mra_torch.particles import extent
-from mra_torch.particles.classification import ROUNDS, Classifier, State
+from mra_torch.particles.classification import ROUNDS, Classes, Classifier, State
 from mra_torch.particles.report import final_result, preview
 from mra_torch.particles.sample import load_sample, scale_of
 from mra_torch.results.progress import Callback, Monitor
@@ -137,17 +137,15 @@ def _resumed(state: State, start: Result, centring: str, device: torch.device) -
     """With the classes of ``start``, and the round to go on from."""
     count, stages, old = start.model.num_classes, [plan.stage for plan in ROUNDS], start.basis
     images = levelled(start.signals[:count].to(device))[0] / state.basis.scale
-    state = replace(state, images=images, weights=start.model.weights[:count].to(device))
+    state = replace(state, classes=Classes(images, start.model.weights[:count].to(device)))
     if not isinstance(old, DiscBasis):
         return state, stages.index("regrouping")
     basis = replace(state.basis, spread=old.spread * (centring != "never"))
-    state = replace(state, basis=basis, diameter=old.width / old.size)
     ended = stages.index(start.stage) if start.stage in stages else None
+    state = replace(state, basis=moved(old, device), diameter=old.width / old.size)
     if ended is not None and not ROUNDS[ended].fine:
-        found = extent.diameter(moved(start.model, device), old.disc(device), old.rings is not None)
-        state = replace(
-            state, diameter=found if ROUNDS[ended].first else (found + old.width / old.size) / 2
-        )
+        state = state.measured(moved(start.model, device), ROUNDS[ended])
+    state = replace(state, basis=basis)
     if count != state.wanted or state.choosing:
         return state, stages.index("regrouping")
     return state, stages.index("refinement") if ended is None else min(ended + 1, len(stages) - 1)
@@ -172,7 +170,10 @@ def _share_of_box(diameter: float, pixel_size: float | None, box: int) -> float:
     width = box * pixel_size
     return (
         check_range(
-            "diameter, in Å,", diameter, round(extent.NARROWEST / 2 * width, 1), round(width, 1)
+            "diameter, in Å,",
+            diameter,
+            round(extent.LEAST_DIAMETER / 2 * width, 1),
+            round(width, 1),
         )
         / width
     )

@@ -30,6 +30,9 @@ NARROW = (Effort(28, 24, 0.55), Effort(40, 40, 0.55))
 SPACING = 0.36  # of the shortest wave, between the places of the coarse search. Tuned.
 REACH = 2.7  # deviations of the offsets, which hold 97% of them
 MOST_STEPS = 7  # from the centre to that reach; about 180 places
+# An empty pick should stay at the centre. Counted in full it would hold faint junk there too, which
+# then could not gather in a class. Tuned.
+EMPTY_SHARE = 0.3
 
 
 class Screen:
@@ -55,7 +58,7 @@ class Screen:
         kept = torch.zeros_like(whitened).index_add_(2, turns, loadings[:, None] * vectors.T)
         self.energies = (power(kept) / gram).flatten(1) / 2
         self.log_weights = (model.weights[used] / angles).log().float()
-        self.log_empty = model.weights[model.num_classes :].sum().log().float()
+        self.log_empty = (EMPTY_SHARE * model.weights[model.num_classes :].sum()).log().float()
         circle = torch.arange(angles // 2, device=disc.device)[:, None] * (-2j * math.pi / angles)
         turned = loadings[:, None] * (circle * turns).exp().to(loadings)
         self.templates = (

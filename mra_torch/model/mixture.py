@@ -167,6 +167,12 @@ class Model:
         weights = weights / weights.sum()
         return self.with_parts(lambda x: x.select(classes), signals=signals, weights=weights)
 
+    def by_weight(self, weights: Tensor | None = None, count: int | None = None) -> Tensor:
+        """The order for `select` that puts the ``count`` heaviest classes first, and then any empty."""
+        used = (self.weights if weights is None else weights)[: self.num_classes]
+        empty = torch.arange(len(used), len(self), device=self.device)
+        return torch.cat([used.argsort(descending=True, stable=True)[:count], empty])
+
     def shifted(self, shifts: Tensor) -> Self:
         """Each signal rolled by its own shift ``(K,)``, and the rows' shifts rolled back."""
         signals = self.signals * phases(shifts, self.d)[:, None]

@@ -141,13 +141,23 @@ class Learner:
             return model, running
         children, parents = order[:starved], order.flip(0)[:starved]
         source = torch.arange(len(model), device=model.device).index_copy_(0, children, parents)
-        shares = torch.ones_like(model.weights).index_fill_(0, torch.cat([children, parents]), 0.5)
-        split, nudges = model.select(source), nudged(model.signals[parents], NUDGE, self.random)
-        split.signals.index_add_(0, children, nudges).index_add_(0, parents, -nudges)
-        weights = split.weights * shares
-        return replace(split, weights=weights / weights.sum()), running.selected(source, shares)
+        model, shares = halved(
+            model, source, children, nudged(model.signals[parents], NUDGE, self.random)
+        )
+        return model, running.selected(source, shares)
 
 
 def nudged(signals: Tensor, share: float, random: np.random.Generator) -> Tensor:
     """Random steps of about this ``share`` of each coefficient."""
     return signals * torch.as_tensor(random.normal(0, share, signals.shape), device=signals.device)
+
+
+def halved(model: Model, source: Tensor, children: Tensor, steps: Tensor) -> tuple[Model, Tensor]:
+    """The classes ``source``, in which the ``children`` are copies, and each one's share of its weight.
+
+    A child and its parent part by ``steps`` to either side.
+    """
+    split, shares = model.select(source), source.bincount()[source].to(model.weights).reciprocal()
+    split.signals.index_add_(0, children, steps).index_add_(0, source[children], -steps)
+    weights = split.weights * shares
+    return replace(split, weights=weights / weights.sum()), shares

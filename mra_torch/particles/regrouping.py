@@ -17,8 +17,8 @@ from mra_torch.likelihood.em import m_step
 from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
-from mra_torch.particles.learning import nudged
-from mra_torch.selection.classes import PATIENCE, bic
+from mra_torch.particles.learning import halved, nudged
+from mra_torch.selection.classes import bic, count_classes
 from mra_torch.starts.search import Search
 
 NUDGE = 0.1  # of each coefficient, which parts the halves of a class that shows no pattern
@@ -27,14 +27,6 @@ TEST_STEP, OFF_CENTRE_NATS = 1 / 45, 20.0  # Tuned: a step off centre, in boxes,
 FEWEST_FOR_JUNK, DOUBTFUL, FAINT = 10, 0.02, 0.5
 WITH_SIGNAL = 0.5  # about the share of the coefficients that the BIC should count
 TEST_PARTICLES = 1000
-
-
-def heaviest(model: Model, count: int) -> Model:
-    """At most ``count`` classes, heaviest first, and then any empty one."""
-    order = model.weights[: model.num_classes].argsort(descending=True, stable=True)[:count]
-    return model.select(
-        torch.cat([order, torch.arange(model.num_classes, len(model), device=model.device)])
-    )
 
 
 @dataclass(frozen=True)
@@ -67,11 +59,9 @@ class Pilot:
         steps = modes[parents] + nudged(model.signals[parents], NUDGE, self.random)
         everyone = torch.arange(len(model), device=model.device)
         source = torch.cat([everyone[:count], parents, everyone[count:]])
-        grown = model.select(source)
-        grown.signals[count : count + extra] += steps
-        grown.signals.index_add_(0, parents, -steps)
-        weights = grown.weights / source.bincount()[source]
-        return replace(grown, weights=weights / weights.sum())
+        return halved(
+            model, source, torch.arange(count, count + extra, device=model.device), steps
+        )[0]
 
     def with_junk_class(self, model: Model) -> Model:
         """If many picks can hardly be told from ice, the class that is missed least is given to them.
@@ -92,19 +82,19 @@ class Pilot:
 
     def counted(self, model: Model) -> tuple[Model, dict[int, float]]:
         """Pruned to the number of classes that the BIC prefers, and each number's BIC above that."""
-        fits, criteria, model, pilot = {}, {}, model.regridded(), self
-        for count in range(model.num_classes, 0, -1):
-            model = pilot.search.prune(model, count)
+        pilot = self
+
+        def scored(count: int, previous: Model | None) -> tuple[Model, float]:
+            nonlocal pilot
+            fit = pilot.search.prune(model.regridded() if previous is None else previous, count)
             # Offsets that were found for a class would make it look needed.
             if self.offsets is not None:
-                pilot = replace(self, offsets=self.basis.locator(model)(self.spectra).offsets)
-            model = fits[count] = m_step(model, statistics([pilot.rows], model))
-            value = float(statistics([pilot.rows], model).log_likelihood)
-            criteria[count] = bic(value, model.dimension * count * WITH_SIGNAL, len(self.rows))
-            if min(criteria, key=criteria.__getitem__) >= count + PATIENCE:
-                break
-        best = min(criteria, key=criteria.__getitem__)
-        return fits[best], {count: criteria[count] - criteria[best] for count in sorted(criteria)}
+                pilot = replace(self, offsets=self.basis.locator(fit)(self.spectra).offsets)
+            fit = m_step(fit, statistics([pilot.rows], fit))
+            value = float(statistics([pilot.rows], fit).log_likelihood)
+            return fit, bic(value, fit.dimension * count * WITH_SIGNAL, len(self.rows))
+
+        return count_classes(scored, range(model.num_classes, 0, -1))
 
     def recentred(self, model: Model) -> Model:
         """With each class moved so that its particles' offsets, in its own frame, average zero."""

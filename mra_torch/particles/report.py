@@ -87,9 +87,9 @@ def final_result(
     share = share if given else max(min(WIDER * share, WIDEST), share)
     full = replace(basis, size=detail, width=min(odd(detail * share + 1), detail))
     on, classes = full.disc(model.device), model.num_classes
-    # Enough angles to turn the highest frequency, and to place a particle that shows its own well.
     if not model.signals.isfinite().all():
         raise FitError("The classes are not finite. Leave out any images that are far too bright.")
+    # Enough angles to turn the highest frequency, and to place a particle that shows its own well.
     precision = model.noise.precision * basis.disc(model.device).gram(basis.rings)[0]
     sharp = min(points_needed(model.d, model.signals, precision, SEARCH_POINTS * 2), MOST_ANGLES)
     points = fast_length(max(2 * on.cycles.shape[1], model.group.size, sharp))
@@ -97,7 +97,7 @@ def final_result(
     sums = ranks.total(summed, basis, full, model)
     count, *faults = (round(x) for x in sums.faults.tolist())
     weights = (sums.counts + CLASS_PSEUDOCOUNT) / (sums.counts + CLASS_PSEUDOCOUNT).sum()
-    order = weights[:classes].argsort(descending=True, stable=True)
+    order = model.by_weight(weights)[:classes]
     estimate = estimated(sums, on, basis.disc(model.device), order, basis.scale, count)
     found, empty = (
         _has_signal(sums, model, basis, count),
@@ -106,7 +106,7 @@ def final_result(
     monitor.begin("resolution")
     resolved = resolution(ranks, basis, model, full, sums)[order]
     # The model keeps the weights of this pass, so that `assign` gives the labels that were counted.
-    model = model.select(torch.cat([order, torch.arange(classes, len(model), device=model.device)]))
+    model = model.select(model.by_weight(weights))
     outcome = Outcome(model, None, True, found, float(sums.evidence[0]) / count, criteria=criteria)
     aside = dict(zip(FAULTS, faults, strict=True)) | {"empty": empty}
     result = summarise(outcome, estimate, basis, request, "averages", count - empty, aside)

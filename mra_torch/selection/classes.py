@@ -35,22 +35,22 @@ def bic(log_likelihood: float, parameters: float, count: float) -> float:
 
 
 def count_classes(
-    fit: Callable[[int, T | None], tuple[T, float] | None], most: int
+    fit: Callable[[int, T | None], tuple[T, float] | None], counts: range
 ) -> tuple[T, dict[int, float]]:
-    """The best of ``fit(K, the fit for K − 1)``, and each K's criterion above the best.
+    """The best of ``fit(K, the fit before)`` for K in ``counts``, and each K's criterion above the best.
 
     ``fit`` returns a fit and its criterion, or ``None`` to end the count.
     """
     fits: dict[int, T] = {}
     criteria: dict[int, float] = {}
-    for count in range(1, most + 1):
-        if (found := fit(count, fits.get(count - 1))) is None:
+    for count in counts:
+        if (found := fit(count, fits.get(count - counts.step))) is None:
             break
         fits[count], criteria[count] = found
         best = min(criteria, key=criteria.__getitem__)
-        if count >= best + PATIENCE:
+        if abs(count - best) >= PATIENCE:
             break
-    return fits[best], {count: value - criteria[best] for count, value in criteria.items()}
+    return fits[best], {count: criteria[count] - criteria[best] for count in sorted(criteria)}
 
 
 def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
@@ -163,5 +163,6 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
             return None
         return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
 
-    fit, criteria = count_classes(scored, max(1, min(options.max_classes, solver.rows.count // 4)))
+    most = max(1, min(options.max_classes, solver.rows.count // 4))
+    fit, criteria = count_classes(scored, range(1, most + 1))
     return replace(solver.conclude(fit), criteria=criteria)

@@ -29,7 +29,8 @@ def by_moments(data: MeanInvariants, num_classes: int | None, settings: Settings
     if num_classes is None:
         table = data.up_to(settings.options.order).table
         most = min(identifiable_classes(table), MAX_MOMENT_UNKNOWNS // table.size)
-        solution, criteria = count_classes(scored, min(settings.options.max_classes, most))
+        counts = range(1, min(settings.options.max_classes, most) + 1)
+        solution, criteria = count_classes(scored, counts)
     else:
         solution, criteria = by_moment_fit(data, num_classes, settings), {}
     polished = solution.fit.polish(solution.unknowns[None], 1e-9)

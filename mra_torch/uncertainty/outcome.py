@@ -118,10 +118,8 @@ class Outcome:
 
     def in_canonical_form(self) -> "Outcome":
         """Heaviest class first, each with its peak mid-row or, if shifts cluster, where rows have it."""
-        model = self.model
-        order = model.weights[: model.num_classes].argsort(descending=True, stable=True)
-        order = torch.cat([order, torch.arange(model.num_classes, len(model), device=model.device)])
-        model = model.select(order)
+        order = self.model.by_weight()
+        model = self.model.select(order)
         fraction = model.group.canonical_fraction(model.signals, model.noise.precision)
         model = model.shifted(fraction)
         whole, errors = model.canonical_shift(), self.errors
