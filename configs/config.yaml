@@ -12,6 +12,7 @@ device: auto # auto | cpu | cuda
 start: null # a saved result, or its run folder, to go on from
 assign: null # a saved result, or its run folder, to label the data with; nothing is fitted
 overwrite: false # allow a run folder that already holds a run
+rank_timeout: 60 # under torchrun, the seconds after which a silent or stuck rank ends the job
 
 # auto decides from the data, and the summary says how.
 model:

@@ -79,7 +79,6 @@ def write_assignments(
         found = Assignment.joined(kept)
         used, aside = classified(found.labels, found.shifts, found.probabilities, found.offsets)
         write_blocks(used, folder / "assignments.star")
-        (folder / "set_aside.star").unlink(missing_ok=True)
         if counts[0]:
             write_blocks(aside, folder / "set_aside.star")
     return counts.tolist()

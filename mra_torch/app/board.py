@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 
-from mra_torch.app.figures import pixels, signals_figure
+from mra_torch.app.figures import history_figure, pixels, signals_figure
 from mra_torch.app.problem import Comparison, Problem
 from mra_torch.results.progress import Progress
 from mra_torch.results.result import Result
@@ -20,6 +20,9 @@ from mra_torch.results.result import Result
 # so that watching never costs much.
 FREE_SECONDS, FREE_SHARE = 0.4, 0.1
 MAIN_SETTINGS = ("data.d", "data.n", "data.sigma", "method", "num_classes", "seed", "sigma")
+# TensorBoard opens on the group that sorts first, and draws only one tag in each chart.
+OVERVIEW, OVERVIEW_SECONDS = "0 overview", 5
+HISTORIES = {"weights": "Weights", "rho": "Error ρ"}
 
 
 def hyperparameters(settings: DictConfig, overrides: Iterable[str]) -> dict[str, Any]:
@@ -46,7 +49,9 @@ class Board:
         threading.excepthook = _unless_disk_error
         self.writer = SummaryWriter(str(folder))
         self.began, self.spent, self.step = time.perf_counter(), 0.0, 0
+        self.overview_due = self.began + OVERVIEW_SECONDS
         self.stages: list[tuple[str, int]] = []
+        self.history: dict[str, dict[str, dict[int, float]]] = {}  # by group, class and step
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         for tag, value in values.items():
@@ -54,7 +59,14 @@ class Board:
                 self.writer.add_scalar(tag, value, step)
 
     def figure(self, tag: str, figure: Figure) -> None:
-        self.writer.add_image(tag, pixels(figure), self.step, dataformats="HWC")
+        image = pixels(figure)
+        for name in (tag, f"{OVERVIEW}/1 signals")[: 1 + (tag == "signals")]:
+            self.writer.add_image(name, image, self.step, dataformats="HWC")
+
+    def _overview(self) -> None:
+        for place, (group, curves) in enumerate(self.history.items(), 2):
+            figure = history_figure(HISTORIES[group], curves, log=group == "rho")
+            self.figure(f"{OVERVIEW}/{place} {group}", figure)
 
     def text(self, tag: str, text: str) -> None:
         """Indented, so that Markdown takes all of it, file names included, as plain text."""
@@ -68,7 +80,14 @@ class Board:
         if comparison is not None:
             values |= {f"rho/class_{k}": rho for k, rho in enumerate(comparison.distances)}
             values["rho/relative"] = comparison.error
+        if not self.history:
+            charts = {name: ["Multiline", [f"{x}/class_"]] for x, name in HISTORIES.items()}
+            self.writer.add_custom_scalars({"Classes": charts})
         self.scalars(values, self.step)
+        for tag, value in values.items():
+            group, _, k = tag.partition("/class_")
+            if k:
+                self.history.setdefault(group, {}).setdefault(f"class {k}", {})[self.step] = value
 
     def progress(self, event: Progress, problem: Problem) -> None:
         if event.result is None:
@@ -85,6 +104,9 @@ class Board:
         self._estimate(event.result, comparison)
         if picture:
             self.figure("signals", signals_figure(event.result, comparison))
+            if start > self.overview_due:
+                self._overview()
+                self.overview_due = start + OVERVIEW_SECONDS
             self.spent += (time.perf_counter() - start) * (not first_end)
         if event.stage_finished:
             self.writer.flush()
@@ -94,6 +116,7 @@ class Board:
     ) -> None:
         self.step += 1
         self._estimate(result, comparison)
+        self._overview()
         self.scalars({"predicted_error": result.predicted_error}, self.step)
         for count, value in result.criteria.items():
             self.scalars({"criterion/bic_by_classes": value}, count)

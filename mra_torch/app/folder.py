@@ -2,8 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +11,10 @@ from matplotlib.figure import Figure
 from mra_torch import __version__
 from mra_torch.app import gallery
 from mra_torch.app.problem import Comparison
-from mra_torch.core.errors import InputError, OutputError
 from mra_torch.core.files import atomic
 from mra_torch.results.result import Result
 
-CONFIG, SUMMARY, EVENTS = "config.yaml", "summary.json", "events.out.tfevents.*"
-RESULTS = ("result.npz", "signals.npy", "weights.npy", "classes.mrcs", "classes.star")
-FIGURES = ("signals.png", "diagnostics.png", "classes.png", "figure.png")
-ASSIGNMENTS = ("assignments.csv", "assignments.star", "set_aside.star")
-OUTPUTS = (CONFIG, SUMMARY, *RESULTS, *ASSIGNMENTS, *FIGURES)
-
-
-@contextmanager
-def claimed(folder: Path, settings: str, overwrite: bool) -> Iterator[None]:
-    """Take ``folder`` for this run. A run that fails with nothing to show leaves nothing behind."""
-    found = [folder / name for name in OUTPUTS if (folder / name).exists()]
-    if found and not overwrite:
-        raise InputError(
-            f"{folder} already holds {found[0].name}. Choose another hydra.run.dir, or add overwrite=true."
-        )
-    before = set(folder.glob(EVENTS))
-    try:
-        with (folder / CONFIG).open("w" if overwrite else "x", encoding="utf-8") as file:
-            file.write(settings)
-    except OSError as error:
-        if not (found or isinstance(error, FileExistsError)):
-            with suppress(OSError):
-                (folder / CONFIG).unlink()
-        raise OutputError(f"Cannot write to {folder}: {error.strerror}.") from None
-    try:
-        yield
-    except BaseException:
-        if not any((folder / name).exists() for name in OUTPUTS[1:]):
-            with suppress(OSError):
-                for path in (folder / CONFIG, *set(folder.glob(EVENTS)) - before):
-                    path.unlink()
-        raise
-    for path in before if overwrite else ():  # TensorBoard would draw both runs as one.
-        path.unlink()
+SUMMARY = "summary.json"
 
 
 def _plain(value: Any) -> Any:

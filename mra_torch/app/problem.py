@@ -108,16 +108,18 @@ def _from_files(data: FileData | ImageData, asked: Any, fitting: bool) -> Proble
     if not data.path:
         raise InputError(f"data={data.kind} needs data.path=<a file, a folder or a glob>.")
     if isinstance(data, ImageData):
-        layout, source = None, read(data.path, data.key, "rows", pixel_size=data.pixel_size)
+        layout, decimal = None, None
+        source = read(data.path, data.key, "rows", pixel_size=data.pixel_size)
     elif data.path.lower().endswith((".mrc", ".mrcs", ".star", ".cs")):
         raise InputError(f"{data.path} holds images. Use data=images.")
     else:
-        layout, source = data.layout, read(data.path, data.key, data.layout, data.exclude)
+        layout, decimal = data.layout, data.decimal
+        source = read(data.path, data.key, layout, data.exclude, decimal=decimal)
     if asked is None and fitting:
         raise InputError(
             "Say how many classes to find, with num_classes=<a number> or num_classes=auto."
         )
     truth = None
     if data.truth is not None:
-        truth = read_signals(data.truth, source.shape[1:], data.truth_key, layout)
+        truth = read_signals(data.truth, source.shape[1:], data.truth_key, layout, decimal)
     return Problem(source, asked, isinstance(data, ImageData), truth)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from mra_torch.api.images import recover_images
 from mra_torch.api.rows import recover
@@ -17,6 +18,7 @@ from mra_torch.app import folder as files
 from mra_torch.app import gallery, torchrun
 from mra_torch.app.assignments import write_assignments
 from mra_torch.app.board import Board, hyperparameters
+from mra_torch.app.claim import claimed
 from mra_torch.app.console import Bars, summary_text, table, where_to_look
 from mra_torch.app.figures import diagnostics_figure, signals_figure
 from mra_torch.app.problem import Problem, load_problem
@@ -32,17 +34,22 @@ SIMULATED_ASSIGNMENTS = 1_000_000
 def run(composed: DictConfig, folder: Path, sweep: Path | None = None) -> None:
     config = parse(composed)
     device = torchrun.local_device(config.device)
-    with torchrun.process_group(device) as group:
+    with torchrun.process_group(device, config.rank_timeout) as group:
         if torchrun.rank() == 0:
-            with files.claimed(folder, OmegaConf.to_yaml(composed), config.overwrite):
-                _lead(config, composed, folder, device, group)
+            with claimed(folder, composed, config.overwrite) as take_over:
+                _lead(config, composed, folder, device, group, take_over)
             print(where_to_look(folder, sweep, board=config.assign is None))
         elif config.study is None and config.assign is None:
             solve(config, load_problem(config, device), device, group, None)
 
 
 def _lead(
-    config: Config, composed: DictConfig, folder: Path, device: torch.device, group: Any
+    config: Config,
+    composed: DictConfig,
+    folder: Path,
+    device: torch.device,
+    group: Any,
+    take_over: Callable[[], None],
 ) -> None:
     if config.study is not None:
         from mra_torch.app.studies import run_study
@@ -52,7 +59,7 @@ def _lead(
     if config.assign is not None:
         return _label_only(load(config.assign), problem, folder, device)
     with closing(Board(folder)) as board:
-        metrics = Training(config, problem, folder, device, board).run(group)
+        metrics = Training(config, problem, folder, device, board, take_over).run(group)
         board.hyperparameters(hyperparameters(composed, HydraConfig.get().overrides.task), metrics)
 
 
@@ -100,10 +107,16 @@ class Training:
     """A fit, with everything that watches it and all that it writes."""
 
     def __init__(
-        self, config: Config, problem: Problem, folder: Path, device: torch.device, board: Board
+        self,
+        config: Config,
+        problem: Problem,
+        folder: Path,
+        device: torch.device,
+        board: Board,
+        take_over: Callable[[], None],
     ) -> None:
         self.config, self.problem, self.folder = config, problem, folder
-        self.device, self.board = device, board
+        self.device, self.board, self.take_over = device, board, take_over
         self.bars, self.watching = Bars(), 0.0
 
     def _watch(self, event: Progress) -> None:
@@ -118,6 +131,7 @@ class Training:
             files.write_result(self.folder, event.result)
             if self.problem.is_images:
                 files.write_figure(self.folder / "classes.png", signals_figure(event.result, None))
+            self.take_over()
         self.board.progress(event, self.problem)
         self.watching += time.perf_counter() - start
 

@@ -9,6 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mra_torch.assumptions.options import Options
 from mra_torch.core.errors import InputError
+from mra_torch.core.limits import check_count
 from mra_torch.simulation.flaws import Flaws
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class FileData:
     exclude: Any
     truth: str | None
     truth_key: str | None
+    decimal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Config:
     start: str | None
     assign: str | None
     overwrite: bool
+    rank_timeout: int = 60
 
 
 DATA = {
@@ -117,6 +120,7 @@ def parse(composed: DictConfig) -> Config:
     kind = config.data.get("kind") if isinstance(config.data, dict) else None
     if kind not in DATA:
         raise InputError(f"data must be one of {', '.join(DATA)}, got {kind!r}.")
+    check_count("rank_timeout, in seconds,", config.rank_timeout, 2, 10**6)
     config.data = typed(DATA[kind], config.data, "data.")
     config.model = typed(Options, config.model, "model.")
     config.images = typed(ImageOptions, config.images, "images.")

@@ -32,13 +32,14 @@ class StudentNoise(RowNoise):
     nu: float
 
     def log_joint(self, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
-        nu, dtype, size = self.nu, terms.cross.dtype, terms.dimension
-        rate = torch.add((1 + terms.energy / nu).to(dtype), terms.cross, alpha=-2 / nu)
-        rate = rate.add_(terms.norm[:, None, None], alpha=1 / nu).clamp_min_(1)
+        dtype, size = terms.cross.dtype, terms.dimension
+        nu = size.new_zeros(()) + self.nu  # A layer's is a tensor.
+        rate = torch.addcmul((1 + terms.energy / nu).to(dtype), terms.cross, -2 / nu)
+        rate = rate.add_(terms.norm[:, None, None] / nu).clamp_min_(1)
         shape = ((nu + size) / 2).to(dtype)[:, None, None]
         logits = torch.addcmul(terms.log_prior.to(dtype), rate.log2(), shape * -math.log(2))
-        constant = ((nu + size) / 2).lgamma() - size * (math.log(nu * math.pi) / 2)
-        return logits, constant - math.lgamma(nu / 2), shape * (2 / nu) / rate
+        constant = ((nu + size) / 2).lgamma() - size * ((nu * math.pi).log() / 2)
+        return logits, constant - (nu / 2).lgamma(), shape * (2 / nu) / rate
 
     @property
     def variance_ratio(self) -> float:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from mra_torch.core.errors import OutputError
 
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A path to write to, which replaces ``path`` once the block has ended well."""
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         try:
             yield partial

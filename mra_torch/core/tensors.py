@@ -17,8 +17,16 @@ def as_tensor(values: Any, name: str = "the observations") -> Tensor:
     Half precision and integers of up to 16 bits become float32, wider integers float64, so no
     value changes. Memory is shared where it can be: do not write to the result.
     """
+    if isinstance(values, list | tuple) and values and all(isinstance(x, Tensor) for x in values):
+        if len(kinds := {(tuple(x.shape), str(x.device)) for x in values}) > 1:
+            raise InputError(f"{name} must have one shape and device, got {sorted(kinds)[:4]}.")
+        values = torch.stack(values)
     if isinstance(values, Tensor):
-        values = values.detach()
+        if values.device.type not in ("cpu", "cuda"):
+            raise InputError(
+                f"Expected {name} on the CPU or a CUDA GPU, got {values.device}. Use .cpu() first."
+            )
+        values = values.detach().to_dense()
         if values.is_floating_point() or values.is_complex():
             return values.to(torch.promote_types(values.dtype, torch.float32))
         return values.to(torch.float32 if values.element_size() <= 2 else torch.float64)
@@ -31,7 +39,9 @@ def as_tensor(values: Any, name: str = "the observations") -> Tensor:
     dtype = np.result_type(array.dtype.newbyteorder("="), np.float32)
     if dtype not in (np.float32, np.complex64):
         dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    return torch.from_numpy(np.require(array, dtype, ["C", "W", "A", "E"]))
+    array = np.require(array, dtype, ["C", "W", "A", "E"])
+    # NumPy calls a single reversed row contiguous.
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
 def as_channels(rows: Tensor) -> Tensor:

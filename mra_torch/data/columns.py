@@ -25,6 +25,13 @@ def _is_monotone(values: np.ndarray) -> bool:
     return bool((steps > 0).all() or (steps < 0).all())
 
 
+def _counting(values: np.ndarray) -> float:
+    """The share of the steps that stay, go up by the usual step, or go back to the beginning."""
+    steps = np.diff(values)
+    usual = np.median(steps[steps > 0]) if (steps > 0).any() else 0
+    return float(((steps == 0) | np.isclose(steps, usual) | (values[1:] == values.min())).mean())
+
+
 def _kind(values: np.ndarray, others: np.ndarray) -> tuple[str, bool] | None:
     """What a column seems to be beside ordinary ones, and whether that is plain."""
     if np.isnan(values).all() and not np.isnan(others).all():
@@ -51,6 +58,8 @@ def _kind(values: np.ndarray, others: np.ndarray) -> tuple[str, bool] | None:
         return "it holds only whole numbers, as labels do", True
     if distinct <= 20 and usual > 5 * distinct:
         return f"it takes only {distinct} values, as labels do", False
+    if (counting := _counting(values)) > 0.7 and np.median([*map(_counting, others.T)]) < 0.4:
+        return "it counts up and starts again, as a trial number does", counting == 1
     return None
 
 

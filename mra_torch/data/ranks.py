@@ -14,6 +14,7 @@ from torch import Tensor
 from mra_torch.core.devices import CPU
 from mra_torch.core.errors import FitError, MRAError
 from mra_torch.core.tensors import map_tensors, moved
+from mra_torch.data.pulse import PULSE
 from mra_torch.data.shard import Shard
 from mra_torch.data.source import Source
 
@@ -64,7 +65,8 @@ class Ranks:
     def _work(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """The sum, or the message of a rank that has failed."""
         try:
-            part = function(self.shard, *arguments)
+            with PULSE.passing():
+                part = function(self.shard, *arguments)
         except Exception as error:
             part = self._describe(error)
         failed = torch.tensor(self.rank if isinstance(part, str) else -1, device=CPU)

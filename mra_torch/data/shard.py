@@ -13,6 +13,7 @@ from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.limits import free_memory
 from mra_torch.data.feed import feed
+from mra_torch.data.pulse import PULSE
 from mra_torch.data.source import Source
 from mra_torch.images.ctf import Picks
 from mra_torch.model import Batch
@@ -64,12 +65,15 @@ class Shard:
         for chunk in feed(chunks, self.device):
             yield chunk
             done += len(chunk)
+            PULSE.beat()
             self.on_read(min(1.0, done * self.parts / len(self.source)))
 
     def batches(self, basis: SampleBasis, dtype: torch.dtype, keep: bool) -> Iterator[Batch]:
         """The usable rows; ``keep`` caches them if they fit."""
         if self._cache is not None:
-            yield from self._cache
+            for batch in self._cache:
+                yield batch
+                PULSE.beat()
             return
         device = self.device
         room = GPU_CACHE_SHARE * free_memory(device) if device.type == "cuda" else CPU_CACHE_BYTES

@@ -148,8 +148,10 @@ def as_source(observations: Any) -> Source:
         return observations
     if isinstance(observations, str) or hasattr(observations, "__fspath__"):
         raise InputError(f"Expected observations, got a path. Pass mra.read({observations!r}).")
-    if hasattr(observations, "to_numpy"):
-        observations = observations.to_numpy()
+    if isinstance(observations, Tensor):
+        observations = observations.to_dense()
+    elif dense := getattr(observations, "to_numpy", None) or getattr(observations, "toarray", None):
+        observations = dense()
     if hasattr(observations, "shape"):
         return ArraySource(observations)
     if isinstance(observations, Sequence) and (not observations or _is_row(observations[0])):

@@ -77,7 +77,9 @@ class Likelihood:
         log_prior = model.weights.log()[:, None].expand(-1, group.size) + shifts
         self.log_prior = model.reflections.log_prior(log_prior)
         # Taken from the rounded precision, whose error then cancels in the log likelihood.
-        logs = torch.xlogy(noise.dof, precision.to(dtype) / noise.dof.clamp_min(1))
+        logs = (
+            noise.dof * (precision.to(dtype) / noise.dof.clamp_min(1)).where(noise.dof > 0, 1).log()
+        )
         self._shared = energy, noise.dof.sum()[None], logs.sum()[None] / 2
 
     @property
@@ -130,7 +132,7 @@ class Likelihood:
         model, operator, (energy, dimension, volume) = self.model, chunk.operator, self._shared
         if not operator.is_identity:
             energy = operator.energy(self.signals, model.group, model.noise)
-            dimension = operator.observed(model.noise) @ model.noise.dof.sum(1)
+            dimension = (operator.observed(model.noise) * model.noise.dof.sum(1)).sum(1)
             volume = volume if (own := operator.log_determinant()) is None else own
         cross, norm = self.correlate(chunk.rows), chunk.squares @ self.precision
         return Terms(cross, energy, norm, self.log_prior, dimension, volume)

@@ -82,6 +82,8 @@ def match(estimate: Any, truth: Any, *, fractional: bool = False) -> Match:
     """Pair the classes of ``estimate`` and ``truth``, ``(K, d)`` or ``(K, C, d)``, one to one."""
     estimate, truth = (torch.atleast_2d(as_tensor(x, "signals")) for x in (estimate, truth))
     a, b = _pair(estimate, truth, channels=truth.ndim > 2)
+    unit = 2.0 ** torch.frexp(b.abs().max()).exponent.sub(1).to(b)  # so that no square overflows
+    a, b = a / unit, b / unit
     costs = torch.stack([rho(t, a, fractional=fractional, channels=True) for t in b])
     order = pair_classes(costs.square())
     shifts = best_shift(b, a[order], fractional=fractional)
@@ -90,7 +92,7 @@ def match(estimate: Any, truth: Any, *, fractional: bool = False) -> Match:
     if estimate.is_complex() or truth.is_complex():
         aligned = torch.complex(*aligned.chunk(2, -2))
     error = float(distances.double().norm() / b.double().norm())
-    return Match(order, shifts, aligned.reshape(truth.shape), distances, error)
+    return Match(order, shifts, aligned.reshape(truth.shape) * unit, distances * unit, error)
 
 
 def nearest_forms(

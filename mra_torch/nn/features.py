@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_range
 from mra_torch.invariants.tables import Table, table
 from mra_torch.nn.layer import RowLayer, invariants
@@ -13,13 +14,21 @@ from mra_torch.nn.layer import RowLayer, invariants
 ANCHORS = 3
 
 
-def _selection(entries: Table) -> np.ndarray:
-    """The triples ``(j, k, −j − k)`` with ``j ≤ ANCHORS``, each once."""
-    d, channels = entries.d, entries.channels
-    j, k, a, b, c = np.indices((min(ANCHORS, d - 1), d, *[channels] * 3)).reshape(5, -1)
-    triples = np.column_stack([j + 1, k, (-j - 1 - k) % d]) * channels + np.column_stack([a, b, c])
-    own, negated = entries.keys(triples)
-    return triples[np.unique(np.minimum(own, negated), return_index=True)[1]]
+def _selection(entries: Table, neighbours: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs, and the triples ``(j, k, −j − k)`` with ``j ≤ ANCHORS``, each once.
+
+    With ``neighbours``, each channel is tied only to the next few, which ties them all.
+    """
+    d, channels, pairs = entries.d, entries.channels, entries.by_order[2]
+    if neighbours:
+        pairs = pairs[(pairs[:, 0] - pairs[:, 1] + ANCHORS) % channels <= 2 * ANCHORS]
+        own = np.tile(np.arange(channels), 2)
+        of_channels = np.column_stack([(own + np.arange(2).repeat(channels)) % channels, own, own])
+    else:
+        of_channels = np.indices([channels] * 3).reshape(3, -1).T
+    j, k, which = np.indices((min(ANCHORS, d - 1), d, len(of_channels))).reshape(3, -1)
+    triples = np.column_stack([j + 1, k, (-j - 1 - k) % d]) * channels + of_channels[which]
+    return pairs, triples[np.unique(np.minimum(*entries.keys(triples)), return_index=True)[1]]
 
 
 class Invariants(RowLayer):
@@ -31,7 +40,8 @@ class Invariants(RowLayer):
         A known noise level, whose bias is taken out of the power spectrum. The triples have none,
         because those with a factor at frequency 0 are left out: they repeat the other features.
     selective
-        Keep O(d) triples, not about ``d² / 12``.
+        Keep O(C d) products, not about ``C³ d² / 12``. With ``"frequencies"``, every combination
+        of channels is kept, which is O(C³ d).
     fractional
         Keep only what fractional shifts leave unchanged too.
     normalize
@@ -50,7 +60,7 @@ class Invariants(RowLayer):
         channels: int | None = None,
         *,
         sigma: float | None = None,
-        selective: bool = False,
+        selective: bool | str = False,
         fractional: bool = False,
         normalize: bool = True,
     ) -> None:
@@ -59,8 +69,15 @@ class Invariants(RowLayer):
         self.selective, self.fractional, self.normalize = selective, fractional, normalize
         count = self.channels or 1
         low = table(self.d, count, 2)
-        triples = _selection(low) if selective else table(self.d, count, 3).by_order[3]
-        pairs = np.pad(low.by_order[2], ((0, 0), (0, 1)), constant_values=low.size)
+        if isinstance(selective, str) and selective != "frequencies":
+            raise InputError(
+                f"Invariants expected selective to be a bool or 'frequencies', got {selective!r}."
+            )
+        if selective:
+            pairs, triples = _selection(low, neighbours=selective != "frequencies")
+        else:
+            pairs, triples = low.by_order[2], table(self.d, count, 3).by_order[3]
+        pairs = np.pad(pairs, ((0, 0), (0, 1)), constant_values=low.size)
         index = np.concatenate([pairs, triples])
         index = index[(index >= count).all(1)]
         if fractional:

@@ -11,10 +11,18 @@ from mra_torch.nn.layer import checked
 class RhoLoss(torch.nn.Module):
     """``Σ ρ²`` between sets of signals ``(..., K, d)``, whose classes are paired at least cost.
 
+    The axis before the row is the classes. For a batch of rows, pass ``matching=False``::
+
+        S = torch.randn(8, 32)
+        RhoLoss()(S, S.flip(0))                # 0: the same eight classes, in another order
+        RhoLoss(matching=False)(S, S.flip(0))  # the mean of ρ² over eight different pairs
+
     Parameters
     ----------
     channels
         With ``channels=C``, sets are ``(..., K, C, d)``.
+    matching
+        If false, each row of ``(..., d)`` is compared with the target's row in the same place.
     relative
         Divide by the target's squared norm.
     fractional
@@ -23,10 +31,13 @@ class RhoLoss(torch.nn.Module):
         ``"mean"``, ``"sum"`` or ``"none"``, over the leading axes.
     """
 
+    matching = True  # for layers that 0.1.0 pickled
+
     def __init__(
         self,
         channels: int | None = None,
         *,
+        matching: bool = True,
         relative: bool = False,
         fractional: bool = False,
         reduction: str = "mean",
@@ -37,12 +48,12 @@ class RhoLoss(torch.nn.Module):
                 f"RhoLoss expected reduction to be mean, sum or none, got {reduction!r}."
             )
         self.channels, self.reduction = channels, reduction
-        self.relative, self.fractional = relative, fractional
+        self.matching, self.relative, self.fractional = matching, relative, fractional
 
     def _sets(self, x: Tensor, shape: tuple[int | str, ...]) -> Tensor:
         x = checked(self, x, shape)
         x = x if self.channels else x[..., None, :]
-        return x if x.ndim > 2 else x[None]
+        return x if self.matching and x.ndim > 2 else x[..., None, :, :]
 
     def forward(self, estimate: Tensor, target: Tensor) -> Tensor:
         leading = (self.channels,) if self.channels else ()
@@ -65,4 +76,5 @@ class RhoLoss(torch.nn.Module):
         return loss if self.reduction == "none" else getattr(loss, self.reduction)()
 
     def extra_repr(self) -> str:
-        return f"channels={self.channels}, relative={self.relative}, fractional={self.fractional}"
+        names = ("channels", "matching", "relative", "fractional")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -1,33 +1,44 @@
 """The model of multi-reference alignment as a layer with learnable parameters."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from mra_torch.assumptions.edges import OpenEdges
 from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import InputError
-from mra_torch.core.limits import MAX_CLASSES, check_count, check_range
+from mra_torch.core.limits import MAX_CLASSES, MAX_LENGTH, check_count, check_range
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.e_step import Likelihood
-from mra_torch.model import TEXTBOOK, Batch, Model, Noise, Operator, Shifts
+from mra_torch.model import Batch, Mask, Model, Operator, Shifts
 from mra_torch.nn.layer import RowLayer, spectrum
+from mra_torch.nn.parts import Parts, probabilities
+from mra_torch.nn.scored import Scored
 from mra_torch.results.result import Result
 
 MAX_OVERSAMPLE = 1024  # finer than any posterior that float32 resolves
 
 
 class Mixture(RowLayer):
-    """K signals, uniformly shifted, in white noise: ``(..., d)`` to each row's log likelihood ``(...)``.
+    """K shifted signals in noise: ``(..., d)`` to each row's log likelihood ``(...)``.
 
-    The parameters are ``signals``, ``logits`` (of the weights) and ``log_sigma`` (per channel).
+    The parameters are ``signals``, ``logits`` (of the weights), ``log_sigma`` (per channel), and any
+    in ``parts``. They start at unit scale; `from_batch` gives a layer that trains in any units. Every
+    method takes a boolean ``mask`` that broadcasts to the rows, and is false in their gaps.
 
     Parameters
     ----------
     oversample
         Shifts per sample. Above 1 they are fractional.
+    length
+        Of the signals, if the rows are windows on longer ones.
+    options
+        As in `recover`, without ``"auto"``: ``noise``, ``shift_distribution``, ``row_noise``,
+        ``baseline``, ``gain``, ``mirror`` and ``channel_noise``. By default shifts are uniform, and
+        the noise is white.
     """
 
     def __init__(
@@ -38,25 +49,62 @@ class Mixture(RowLayer):
         *,
         sigma: float = 1.0,
         oversample: int = 1,
+        length: int | None = None,
+        **options: str,
     ) -> None:
         super().__init__(d, channels)
         self.num_classes = check_count("Mixture's num_classes", num_classes, 1, MAX_CLASSES)
         self.oversample = check_count("Mixture's oversample", oversample, 1, MAX_OVERSAMPLE)
         self.initial_sigma = check_range("Mixture's sigma", sigma, 1e-30)
-        self.signals = torch.nn.Parameter(torch.empty(self.num_classes, *self.row_shape))
+        self.length = check_count(
+            "Mixture's length", self.d if length is None else length, self.d, MAX_LENGTH
+        )
+        self._add_signals(torch.empty(self.num_classes, *self.row_shape[:-1], self.length))
         self.logits = torch.nn.Parameter(torch.empty(self.num_classes))
         self.log_sigma = torch.nn.Parameter(torch.empty(self.row_shape[:-1]))
+        self.parts = Parts(self.num_classes, self.channels or 1, self.length, options)
         self.reset_parameters()
+
+    def _add_signals(self, empty: Tensor) -> None:
+        self.signals = torch.nn.Parameter(empty)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "length" not in state:  # 0.1.0 pickled it.
+            self.length, self.parts = self.d, Parts(self.num_classes, 1, self.d, {})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes the state of a layer that `from_batch` made too."""
+        if prefix + "standard" in state and "signals" in self._parameters:
+            offset, scale, standard = (
+                state.pop(prefix + x) for x in ("offset", "scale", "standard")
+            )
+            state[prefix + "signals"] = offset + scale * standard
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def reset_parameters(self) -> None:
         # Faint signals give soft posteriors, so every class learns from the first step.
         deviation = 2 * self.initial_sigma / math.prod(self.row_shape) ** 0.5
-        torch.nn.init.normal_(self.signals, std=deviation)
+        torch.nn.init.normal_(next(self.parameters()), std=deviation)
         torch.nn.init.zeros_(self.logits)
         torch.nn.init.constant_(self.log_sigma, math.log(self.initial_sigma))
 
+    @staticmethod
+    def from_batch(rows: Tensor, num_classes: int, **options: Any) -> "Mixture":
+        """A layer that starts at the level and scale of ``rows``, and whose steps are in that scale.
+
+        ``rows`` is ``(n, d)`` or ``(n, C, d)``, with NaN in any gaps. The options are the constructor's.
+        """
+        if not (isinstance(rows, Tensor) and rows.ndim in (2, 3)):
+            raise InputError("Mixture.from_batch expected a tensor of shape (n, d) or (n, C, d).")
+        channels = rows.shape[1] if rows.ndim == 3 else None
+        layer = StandardisedMixture(rows.shape[-1], num_classes, channels, **options)
+        values = layer.rows(rows.detach())
+        layer.to(values.device, values.dtype).calibrate(values.double())
+        return layer
+
     @classmethod
-    def from_result(cls, result: Result) -> Self:
+    def from_result(cls, result: Result, **options: Any) -> Self:
         """A layer with the signals, weights and σ of ``result``, on its device and in its dtype."""
         signals, model = result.signals, result.model
         if signals.is_complex() or not isinstance(result.basis, SampleBasis):
@@ -67,14 +115,21 @@ class Mixture(RowLayer):
         oversample = min(math.ceil(model.group.size / model.d), MAX_OVERSAMPLE)
         channels = model.channels if signals.ndim == 3 else None
         with torch.random.fork_rng([]):
-            layer = cls(model.row_length, len(signals), channels, oversample=oversample)
+            layer = cls(
+                model.row_length,
+                len(signals),
+                channels,
+                oversample=oversample,
+                length=None,
+                **options,
+            )
         sigma = torch.as_tensor(result.sigma).to(signals).maximum(1e-6 * signals.std())
         logits, log_sigma = (
             result.weights.clamp_min(1e-12).log(),
             sigma.log().view_as(layer.log_sigma),
         )
         state = {"signals": signals, "logits": logits, "log_sigma": log_sigma}
-        layer.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
+        layer.to(signals.device, signals.dtype).load_state_dict(layer.state_dict() | state)
         return layer
 
     @property
@@ -85,56 +140,133 @@ class Mixture(RowLayer):
     def sigma(self) -> Tensor:
         return self.log_sigma.exp()
 
-    def _joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density with each class and shift: ``(..., K, shifts)`` plus ``(...)``."""
-        rows, signals, d = self.rows(x), self.rows(self.signals), self.d
+    def _present(self, x: Tensor, mask: Any) -> Tensor:
+        """``(n, C, d)``."""
+        is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim <= x.ndim
+        if not is_mask or any(
+            a not in (1, b) for a, b in zip(mask.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            got = (
+                f"{mask.dtype} {tuple(mask.shape)}"
+                if isinstance(mask, Tensor)
+                else type(mask).__name__
+            )
+            raise InputError(
+                f"Mixture expected a boolean mask for rows {tuple(x.shape)}, got {got}."
+            )
+        present = mask.expand(x.shape).reshape(-1, self.channels or 1, self.d)
+        # Shared noise cannot be taken out of a sample unless all channels have it.
+        return (
+            present.all(1, True).expand_as(present)
+            if "channel_noise" in self.parts.options
+            else present
+        )
+
+    def _scored(self, x: Tensor, mask: Tensor | None) -> Scored:
+        rows, options = self.rows(x), self.parts.options
+        signals = self.signals if self.channels else self.signals[:, None]
         dtype, leading = torch.promote_types(rows.dtype, signals.dtype), rows.shape[:-2]
         rows, signals = rows.to(dtype).reshape(-1, *rows.shape[-2:]), signals.to(dtype)
-        log_sigma = self.log_sigma.to(dtype).reshape(-1, 1)
-        # Residuals are differences of norms, which a large common offset would swamp.
-        offset, scale = signals.mean((0, 2))[:, None], (-log_sigma).exp()
-        dof = degrees_of_freedom(d, x.device).to(dtype).expand(len(scale), -1)
-        weights = self.logits.to(dtype).softmax(0).clamp_min(torch.finfo(dtype).tiny)
-        group = Shifts(d) if self.oversample == 1 else FractionalShifts(d, self.oversample * d)
-        # torch.compile cannot trace a dataclass's defaults.
-        parts = {**TEXTBOOK, "group": group, "noise": Noise(dof.sign(), dof)}
-        model = Model(spectrum((signals - offset) * scale), weights, **parts)
-        batch = Batch(spectrum((rows - offset) * scale), Operator())
+        log_sigma, length = self.log_sigma.to(dtype).reshape(-1, 1), self.length
+        # Residuals are differences of norms, which a large common offset would swamp. A gain
+        # multiplies that offset too, unless it is lost in a baseline.
+        offset = signals.mean((0, 2))[:, None] * ("gain" not in options or "baseline" in options)
+        present = None if mask is None else self._present(x, mask)
+        rows = rows if present is None else rows.where(present, offset)
+
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            white = [self.parts.unmixed((y - offset) * (-log_sigma).exp()) for y in (signals, rows)]
+            parts = self.parts(
+                degrees_of_freedom(length, x.device).to(dtype).expand(len(offset), -1)
+            )
+            points = self.oversample * length
+            parts["group"] = (
+                Shifts(length) if points == length else FractionalShifts(length, points)
+            )
+            if length > self.d:
+                parts["edges"] = OpenEdges(self.d)
+            model = Model(spectrum(white[0]), probabilities(self.logits.to(dtype)), **parts)
+            batch = Batch(spectrum(white[1]), Operator() if present is None else Mask(present))
             likelihood = Likelihood(model, dtype)
             joint = likelihood.joint(likelihood.terms(likelihood.project(batch)))
-        constant = (joint.constant - d * log_sigma.sum()).to(dtype)
-        return joint.logits.reshape(*leading, *joint.logits.shape[1:]), constant.reshape(leading)
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits, constant = self._joint(x)
-        return logits.logsumexp((-2, -1)) + constant
+        present = torch.ones_like(rows[:1], dtype=torch.bool) if present is None else present
+        counts = (present.sum(2) - int("baseline" in options)).clamp_min(0)
+        constant = (joint.constant - (counts * log_sigma.T).sum(1)).to(dtype)
+        elements = model.reflections.elements
+        shape = self.num_classes, len(elements)
+        gains = 1.0 if joint.gain is None else joint.gain[0].unflatten(1, shape)
+        logits = joint.logits.unflatten(1, shape)
+        return Scored(logits, constant, gains, rows, present, signals, elements, leading)
 
-    def posterior(self, x: Tensor) -> Tensor:
-        """``(..., K, oversample · d)``: the probability of each class and shift together."""
-        logits = self._joint(x)[0]
-        return logits.flatten(-2).softmax(-1).view_as(logits)
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        scored = self._scored(x, mask)
+        return scored.shaped(scored.logits.logsumexp((1, 2, 3)) + scored.constant)
 
-    def class_posterior(self, x: Tensor) -> Tensor:
+    def posterior(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``(..., K, oversample · length)``: the probability of each class and shift together."""
+        scored = self._scored(x, mask)
+        return scored.shaped(scored.posterior.sum(2))
+
+    def class_posterior(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """``(..., K)``."""
-        return self.posterior(x).sum(-1)
+        return self.posterior(x, mask).sum(-1)
 
-    def shift_posterior(self, x: Tensor) -> Tensor:
-        """``(..., oversample · d)``."""
-        return self.posterior(x).sum(-2)
+    def shift_posterior(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``(..., oversample · length)``."""
+        return self.posterior(x, mask).sum(-2)
 
-    def align(self, x: Tensor) -> Tensor:
-        """Each row shifted back onto its signal, averaged over the posterior; shaped like ``x``."""
-        turns = torch.fft.rfft(self.shift_posterior(x))[..., None, : self.d // 2 + 1]
-        aligned = torch.fft.rfft(self.rows(x)) * turns.conj()
-        return self.unchannelled(torch.fft.irfft(aligned, n=self.d))
+    def align(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Each row moved back onto its signal, averaged over the posterior; shaped like a signal.
 
-    def denoise(self, x: Tensor) -> Tensor:
-        """The posterior mean of each row without its noise, at the row's own shift."""
-        turns = torch.fft.rfft(self.posterior(x))[..., None, : self.d // 2 + 1]
-        clean = (torch.fft.rfft(self.rows(self.signals)) * turns).sum(-3)
-        return self.unchannelled(torch.fft.irfft(clean, n=self.d))
+        What the row does not show is first filled in as by `denoise`.
+        """
+        scored = self._scored(x, mask)
+        whole = mask is None and self.length == self.d
+        filling = None if whole else scored.clean("baseline" in self.parts.options)
+        return self.unchannelled(scored.shaped(scored.aligned(filling)))
+
+    def denoise(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The posterior mean of each row without its noise or gaps, at the row's own shift."""
+        scored = self._scored(x, mask)
+        clean = scored.clean("baseline" in self.parts.options)[..., : self.d]
+        return self.unchannelled(scored.shaped(clean))
 
     def extra_repr(self) -> str:
-        sizes = f"num_classes={self.num_classes}, oversample={self.oversample}"
+        sizes = (
+            f"num_classes={self.num_classes}, oversample={self.oversample}, length={self.length}"
+        )
         return f"{super().extra_repr()}, {sizes}"
+
+
+class StandardisedMixture(Mixture):
+    """Its parameter is ``standard``, of order one, because Adam's steps do not follow the units."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def _add_signals(self, empty: Tensor) -> None:
+        self.standard = torch.nn.Parameter(empty)
+        self.register_buffer("offset", torch.zeros(*self.row_shape[:-1], 1))
+        self.register_buffer("scale", torch.ones(*self.row_shape[:-1], 1))
+
+    @property
+    def signals(self) -> Tensor:  # type: ignore[override]
+        return self.offset + self.scale * self.standard
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.log_sigma.add_(self.scale.log()[..., 0])
+
+    def calibrate(self, rows: Tensor) -> None:
+        """To ``rows (n, C, d)``. Signs hide a mean, and baselines are no part of the scale."""
+        options, rows = self.parts.options, rows.where(rows.isfinite(), math.nan)
+        offset = rows.nanmean((0, 2))[:, None] * (options.get("gain") != "signed")
+        level = rows.nanmean(2, True) if "baseline" in options else offset
+        scale = (rows - level).square().nanmean((0, 2)).sqrt()
+        if not ((scale > 0) & scale.isfinite()).all():
+            raise InputError("Mixture.from_batch expected finite rows that vary in every channel.")
+        self.offset.copy_(offset.view_as(self.offset))
+        self.scale.copy_(scale.view_as(self.scale))
+        self.reset_parameters()

@@ -6,7 +6,6 @@ so the code's own may change. A part that a file does not name is the textbook's
 """
 
 import json
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +78,11 @@ def read(path: Path) -> dict[str, Any]:
             tensors = {name: torch.from_numpy(arrays[name]) for name in names}
         saved = format_1.migrated(header, tensors) if version == 1 else header | tensors
         return _restored(saved, path)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # A damaged archive can raise nearly anything.
         raise InputError(f"{path} is damaged, or is not a saved result: {error}") from None
 
 

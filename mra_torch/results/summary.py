@@ -53,11 +53,12 @@ def in_samples(outcome: Outcome, basis: SampleBasis) -> Estimate:
         return Estimate(signals, signals.real * math.nan, sigma, unknown, math.nan)
     # Baselines blur the classes' means, but are no error in their shapes.
     dof = model.noise.with_means((dof[:, 0] > 0) | (variance[:, 0] < 4 * variance[:, 1])).dof
-    errors, centred, units = errors.only(dof > 0), model.signals.clone(), basis.scale[:, None] ** 2
+    errors, centred, largest = errors.only(dof > 0), model.signals.clone(), basis.scale.max()
+    units = (basis.scale[:, None] / largest) ** 2  # The rows' own may overflow when squared.
     centred[:, :, 0] = (centred[:, :, 0] - model.weights @ centred[:, :, 0].real) * dof[:, 0]
     stderr, strength = basis.deviations(errors.by_sample(model.d)), power(centred) * units
     snr = strength.sum(1) / (errors.by_coefficient * units).sum(1).clamp_min(1e-300)
-    error = stderr.norm() / (strength * dof).sum().sqrt().clamp_min(1e-300)
+    error = (stderr / largest).norm() / (strength * dof).sum().sqrt().clamp_min(1e-300)
     return Estimate(signals, stderr, sigma, snr.clamp_max(1e30), min(float(error), HOPELESS))
 
 

@@ -147,3 +147,41 @@ def test_importing_loads_no_heavy_module(python):
     heavy = {"hydra", "tensorboard", "matplotlib", "tensorly", "pandas", "scipy"}
     done = python("-c", f"import sys, mra_torch; print({heavy} & set(sys.modules))")
     assert done.stdout.strip() == "set()"
+
+
+FORMS = {
+    "reversed": lambda x: x.numpy()[::-1],
+    "rows that need gradients": lambda x: list(x.clone().requires_grad_()),
+    "sparse": torch.Tensor.to_sparse,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_arrays_in_unusual_forms(form):
+    signals = torch.randn(2, 16)
+    result = mra.recover(form(mra.simulate(signals, 500, 0.3).observations), 2)
+    assert mra.match(result.signals, signals).error < 0.05
+
+
+@pytest.mark.parametrize("form", [list, torch.as_tensor])
+def test_an_unsupported_device_is_refused(form):
+    with pytest.raises(mra.InputError, match="CPU or a CUDA GPU, got meta"):
+        mra.recover(form(torch.zeros(50, 16, device="meta")), 1)
+
+
+@pytest.mark.parametrize("method", ["likelihood", "moments"])
+@pytest.mark.parametrize("row", [torch.arange(10.0), torch.arange(33.0).square().sin()])
+def test_identical_rows(row, method):
+    result = mra.recover(row.repeat(50, 1), 1, method=method)
+    assert result.verdict == "ok"
+    assert mra.match(result.signals, row).error < 1e-4
+
+
+@pytest.mark.parametrize("units", [1e-200, 1e200])
+def test_units_whose_squares_overflow(units):
+    signals = torch.randn(2, 16, dtype=torch.float64)
+    rows = mra.simulate(signals, 500, 0.3).observations
+    plain, scaled = mra.recover(rows, 2), mra.recover(rows * units, 2)
+    assert scaled.predicted_error == pytest.approx(plain.predicted_error, rel=1e-3)
+    errors = mra.match(scaled.signals, signals * units), mra.match(plain.signals, signals)
+    assert errors[0].error == pytest.approx(errors[1].error, rel=1e-3)

@@ -178,3 +178,22 @@ def test_hydra_starts_under_the_argparse_of_python_3_14(train, monkeypatch):
         with pytest.raises(ValueError, match="badly formed"):
             get_args_parser()
     assert "Verdict" in train(*SMALL)
+
+
+def test_overwriting_removes_what_the_old_run_wrote_and_nothing_else(train, tmp_path):
+    def names():
+        return {path.name.partition(".out.")[0] for path in (tmp_path / "run").iterdir()}
+
+    again = "hydra.run.dir=run", "overwrite=true"
+    train("data=particles", "data.n=200", "data.size=17", "num_classes=1", "hydra.run.dir=run")
+    own = {"notes.txt", "figure.png", "set_aside.star"}
+    for name in own:
+        (tmp_path / "run" / name).write_text("mine")
+    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    train(*SMALL, *again, "data.n=3", fails=True)
+    assert before == {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    train(*SMALL, *again)
+    train(*SMALL, "hydra.run.dir=fresh")
+    assert names() == own | {x.name.partition(".out.")[0] for x in (tmp_path / "fresh").iterdir()}
+    train(*SMALL, *again, "assign=run")
+    assert names() == own | {"config.yaml", "summary.json", "assignments.csv", "result.npz"}

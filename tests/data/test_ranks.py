@@ -5,6 +5,7 @@ from conftest import ROOT
 from helpers import error
 
 import mra_torch as mra
+from mra_torch.app import torchrun
 
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 
@@ -64,3 +65,44 @@ def classify_on_rank(rank, rendezvous):
 
 def test_two_ranks_classify_images_as_one_does_and_one_may_be_idle(tmp_path):
     torch.multiprocessing.spawn(classify_on_rank, (tmp_path / "rendezvous",), nprocs=2)
+
+
+TROUBLE = """
+import os, signal, sys, time
+from mra_torch import Simulation
+from mra_torch.app import main
+
+kind, chunks = sys.argv.pop(), Simulation.chunks
+
+def troubled(self, size, part=0, parts=1):
+    if part == 1 and kind == "stuck":
+        time.sleep(1000)
+    if part == 1 and kind == "frozen":
+        os.system(f"(sleep 7; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
+    if part == 0 and parts == 1 and kind == "slow":
+        time.sleep(6)
+        Simulation.chunks = chunks
+    return chunks(self, size, part, parts)
+
+Simulation.chunks = troubled
+main.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("stuck", "Rank 1 has read none"), ("frozen", "Rank 1 has not answered"), ("slow", None)],
+)
+def test_a_stuck_rank_ends_the_job_and_a_long_step_does_not(python, tmp_path, kind, message):
+    (tmp_path / "job.py").write_text(TROUBLE)
+    done = python(*TORCHRUN, "job.py", "data.n=2000", "num_classes=1", "rank_timeout=3", kind)
+    assert (done.returncode == 0) == (message is None), done.stderr
+    assert (message or "") in done.stderr
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch):
+    for name, value in {"LOCAL_RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(mra.InputError, match="2 GPUs for 4 ranks"):
+        torchrun.local_device("cuda")

@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
+
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -172,3 +177,84 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name):
     with pytest.raises(mra.InputError, match=cause) as raised:
         mra.recover(mra.read(tmp_path / name), 1)
     assert name in str(raised.value)
+
+
+def test_a_damaged_archive_is_named_however_late_that_shows(tmp_path):
+    np.savez(tmp_path / "a.npz", y=np.tile(ROWS, (20, 1)))
+    content = bytearray((tmp_path / "a.npz").read_bytes())
+    content[30_000] ^= 0xFF
+    (tmp_path / "a.npz").write_bytes(content)
+    with pytest.raises(mra.InputError, match=r"a\.npz.*damaged"):
+        mra.read(tmp_path / "a.npz")
+
+
+def test_a_folder_reads_compressed_files_and_names_all_that_it_skips(tmp_path):
+    for name, part in {"a.csv": FRAME[:10], "b.csv.gz": FRAME[10:], "a.csv.gz": FRAME[:10]}.items():
+        part.to_csv(tmp_path / name, index=False)
+    (tmp_path / "c.xlsx").touch()
+    (tmp_path / "older").mkdir()
+    source = mra.read(tmp_path)
+    assert np.allclose(source.tensor(), ROWS)
+    for name in ("a.csv.gz", "c.xlsx", "older", "line 1 of b.csv.gz"):
+        assert name in " ".join(source.notes)
+    FRAME.iloc[:, ::-1].to_csv(tmp_path / "d.csv", index=False)
+    with pytest.raises(mra.InputError, match="different orders"):
+        mra.read(tmp_path)
+
+
+def sparse_v73(path, traces, settings):
+    hdf5(path, True, settings=settings)
+    with h5py.File(path, "a") as file:
+        group = file.create_group("traces")
+        group.attrs["MATLAB_sparse"] = traces.shape[0]
+        group["data"], group["ir"], group["jc"] = traces.data, traces.indices, traces.indptr
+
+
+@pytest.mark.parametrize("write", [lambda p, **x: scipy.io.savemat(p, x), sparse_v73])
+def test_a_sparse_matrix_is_a_matrix(tmp_path, write):
+    write(tmp_path / "a.mat", traces=scipy.sparse.csc_matrix(ROWS), settings=ROWS[:9, :3])
+    with pytest.raises(mra.InputError, match=r"'traces' \(40, 7\).*data\.key"):
+        mra.read(tmp_path / "a.mat")
+    assert np.array_equal(mra.read(tmp_path / "a.mat", key="traces").tensor(), ROWS)
+
+
+def test_arrays_that_are_passed_over_are_named(tmp_path):
+    cells = np.empty(2, object)
+    cells[:] = [np.arange(3.0), np.arange(4.0)]
+    scipy.io.savemat(tmp_path / "a.mat", {"y": ROWS, "trials": cells, "sigma": 1.0})
+    assert mra.read(tmp_path / "a.mat").notes == (
+        "Other arrays left out: 2 ('trials/0', 'trials/1').",
+    )
+
+
+@pytest.mark.parametrize(
+    "counter", [np.arange(40) % 15 + 1, np.arange(40) // 3, np.arange(40) % 24 * 5]
+)
+def test_a_counter_that_starts_again_is_not_a_sample(tmp_path, counter):
+    counts = (ROWS * 10).round()
+    np.savetxt(tmp_path / "a.csv", np.column_stack([counter, counts]), "%d", ",")
+    source = mra.read(tmp_path / "a.csv")
+    assert np.array_equal(source.tensor(), counts)
+    assert "Column 0" in source.notes[0]
+
+
+def test_an_hdf5_file_that_is_being_written_is_not_called_damaged(tmp_path):
+    code = "import h5py, sys; f = h5py.File(sys.argv[1], 'w', libver='latest'); print(flush=True); input()"
+    command = [sys.executable, "-c", code, tmp_path / "a.h5"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        with pytest.raises(mra.InputError, match="open in another program"):
+            mra.read(tmp_path / "a.h5")
+        writer.communicate(b"\n")
+
+
+@pytest.mark.parametrize("name", ["archive.npz", "numpy.txt"])
+def test_a_full_temporary_folder_is_not_blamed_on_the_input(tmp_path, monkeypatch, name):
+    SAME[name](tmp_path / name)
+    (tmp_path / "full").symlink_to("/dev/full")
+    opened = lambda prefix: (os.open("/dev/full", os.O_WRONLY), tmp_path / "full")  # noqa: E731
+    monkeypatch.setattr("tempfile.mkstemp", opened)
+    monkeypatch.setattr("mra_torch.data.formats.binary.ARCHIVE_MEMORY_BYTES", 0)
+    monkeypatch.setattr("mra_torch.data.formats.temporary.MEMORY_BYTES", 0)
+    with pytest.raises(mra.OutputError, match=r"temporary folder.*No space.*TMPDIR"):
+        mra.read(tmp_path / name)

@@ -108,3 +108,19 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_without_matching_the_loss_compares_row_by_row():
+    rows = torch.randn(4, 11)
+    assert nn.RhoLoss()(rows, rows.flip(0)) == 0
+    each = nn.RhoLoss(matching=False, reduction="none")(rows.roll(3, 1), rows.flip(0))
+    assert torch.allclose(each, mra.rho(rows, rows.flip(0)).square())
+
+
+def test_the_selection_is_linear_in_the_channels_and_ties_them_all():
+    sizes = [nn.Invariants(64, channels, selective=True).output_size for channels in (16, 32)]
+    assert sizes[1] == 2 * sizes[0] < 12 * 32 * 64
+    # Near x, no other row has its features.
+    layer, x = nn.Invariants(7, 9, selective=True, normalize=False), torch.randn(9, 7).double()
+    assert torch.linalg.matrix_rank(torch.func.jacrev(layer)(x).flatten(1)) == 63
+    assert not torch.allclose(layer(torch.cat([x[:4], x[4:].roll(1, 1)])), layer(x), atol=0.01)

@@ -5,12 +5,11 @@ Memory maps are opened for each read, so that a long pass keeps no pages and a f
 
 import math
 import pickle
-import shutil
-import tempfile
+import re
 import warnings
-import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,13 +19,13 @@ import numpy as np
 import torch
 
 from mra_torch.data.formats.stored import Stored
+from mra_torch.data.formats.temporary import spilled
 
 NUMERIC = "biufc"
 # A larger member of an .npz archive is unpacked to a temporary file, not into memory.
 ARCHIVE_MEMORY_BYTES = 1 << 26
-IMOD_STAMP = (
-    1146047817  # With it, bytes are unsigned unless the lowest bit of the next word is set.
-)
+# With it, bytes are unsigned unless the lowest bit of the next word is set.
+IMOD_STAMP = 1146047817
 
 
 def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -58,11 +57,7 @@ def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
         with zipfile.ZipFile(path) as archive, archive.open(name) as member:
             if archive.getinfo(name).file_size <= ARCHIVE_MEMORY_BYTES:
                 return Stored.of(np.lib.format.read_array(member, allow_pickle=False))
-            folder = Path(tempfile.mkdtemp(prefix="mra-"))
-            weakref.finalize(unpacked, shutil.rmtree, folder, ignore_errors=True)
-            with (folder / "array.npy").open("wb") as copy:
-                shutil.copyfileobj(member, copy, 1 << 22)
-        return npy(folder / "array.npy")[""]
+            return spilled(iter(partial(member.read, 1 << 22), b""), lambda copy: npy(copy)[""])
 
     return Stored(shape, lambda where: unpacked().read(where))
 
@@ -70,6 +65,10 @@ def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
 def npz(path: Path) -> dict[str, Stored]:
     found = {}
     with zipfile.ZipFile(path) as archive:
+        if {"format.npy", "shape.npy", "data.npy"} <= set(archive.namelist()):
+            from scipy.sparse import load_npz
+
+            return {"": _sparse(load_npz(path))}
         for name in archive.namelist():
             if name.endswith(".npy"):
                 with archive.open(name) as member:
@@ -79,19 +78,28 @@ def npz(path: Path) -> dict[str, Stored]:
     return found
 
 
+def _sparse(matrix: Any) -> Stored:
+    rows = cache(matrix.tocsr)
+    return Stored(matrix.shape, lambda where: rows()[where].toarray())
+
+
 def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Stored]]:
-    """The numeric arrays inside dictionaries, lists and MATLAB structs."""
-    if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
-        value = {field: value[field].item() for field in value.dtype.names}
+    """The numeric arrays inside dictionaries, lists, and MATLAB's structs and cells."""
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        value = {x: value[x].item() if value.size == 1 else value[x] for x in value.dtype.names}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = list(value.ravel("F"))
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{name}/{key}".lstrip("/"))
     elif isinstance(value, torch.Tensor):
-        value = value.detach()
+        value = value.detach().to_dense()
         dtype = torch.promote_types(value.dtype, torch.float32)
         yield name, Stored(tuple(value.shape), lambda where: value[where].to(dtype))
     elif isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC:
         yield name, Stored.of(value)
+    elif hasattr(value, "tocsr"):
+        yield name, _sparse(value)
 
 
 def pytorch(path: Path) -> dict[str, Stored]:
@@ -104,17 +112,44 @@ def pytorch(path: Path) -> dict[str, Stored]:
     return dict(_leaves(content))
 
 
+@contextmanager
+def _hdf5_file(path: Path) -> Iterator[Any]:
+    """A file that is being written can look damaged. Its lock tells the two apart."""
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except Exception:
+        try:
+            h5py.File(path, "r", locking=True).close()
+        except OSError as locked:
+            error = locked
+        if isinstance(error, BlockingIOError) or re.search("already open|locking flag", str(error)):
+            raise ValueError(
+                "it is open in another program. Close it there, and try again"
+            ) from None
+        raise
+
+
 def hdf5(path: Path) -> dict[str, Stored]:
     import h5py
 
     def read(name: str, where: tuple[slice, ...]) -> Any:
-        with h5py.File(path, "r", locking=False) as file:
+        with _hdf5_file(path) as file:
             values = file[name][where]
         return values["real"] + 1j * values["imag"] if values.dtype.names else values
 
     found = {}
 
     def visit(name: str, item: Any) -> None:
+        if "MATLAB_sparse" in item.attrs and "data" in item:
+            from scipy.sparse import csc_array
+
+            shape = int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1
+            found[name] = _sparse(csc_array(tuple(item[x][:] for x in ("data", "ir", "jc")), shape))
+        if "MATLAB_sparse" in item.parent.attrs:
+            return
         if not isinstance(item, h5py.Dataset) or name.startswith("#") or item.shape is None:
             return
         kind = item.attrs.get("MATLAB_class")
@@ -125,7 +160,7 @@ def hdf5(path: Path) -> dict[str, Stored]:
             from_matlab = kind is not None or path.suffix.lower() == ".mat"
             found[name] = stored.transposed() if from_matlab else stored
 
-    with h5py.File(path, "r", locking=False) as file:
+    with _hdf5_file(path) as file:
         file.visititems(visit)
     return found
 

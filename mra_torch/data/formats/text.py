@@ -1,163 +1,159 @@
-"""Tables in text. CleverCSV finds the dialect and pandas parses; this finds where the numbers are."""
+"""Tables in text, which pandas parses a block at a time. Lines are looked at only if a block is odd."""
 
-import csv
 import io
 import re
-import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from pandas.io.common import get_handle
 
-from mra_torch.core.devices import CPU
-from mra_torch.core.limits import check_memory
-from mra_torch.data.formats.stored import Stored
+from mra_torch.data.formats.stored import Omitted, Stored
+from mra_torch.data.formats.temporary import stacked
+from mra_torch.data.formats.text_form import COMMENT, TOTALS, Form
 
-# Titles and headers end well within the first; CleverCSV is slow, so it sees only the second.
-HEAD_LINES, SNIFFED_LINES = 400, 6
-# Blank lines, bare separators, comments and code fences; a spreadsheet's #N/A is not a comment.
-NO_DATA = re.compile(r"[\s,;|]*$|\s*(#(?!N/A|[A-Z/0]+[!?])|%|//|```)")
-NUMBER = re.compile(
-    r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*$", re.IGNORECASE
-)
-# Written with digits and signs alone, so meant as a number, unless it is a date or a time of day.
-NUMBER_LIKE = re.compile(r"(?!.*(:|\d[-/.]\d+[-/.]\d))[\W\d]*\d[\W\de]*$", re.IGNORECASE)
-THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}$")
-
-Split = Callable[[str], list[str]]
+HEAD_LINES, HEAD_CHARACTERS = 400, 1 << 18  # Titles and headers end well within them.
+BLOCK_CHARACTERS, BLOCK_LINES = 1 << 23, 500  # at least; pandas pays for each column of each block
+# Written with digits and signs alone, so meant as a number, unless it is a date, a time or a tag.
+NUMBER_LIKE = re.compile(r"(?i)(?!#|%|//|.*(:|\d[-/.]\d+[-/.]\d))[\W\d]*\d([\W\de]|d[-+])*$")
+OPEN_QUOTE = re.compile(r'(?:^|[,;\t| ])"[^"]*$')
 
 
-def _dialect(lines: list[str]) -> tuple[str, Split]:
-    """The delimiter, from the last of ``lines``, which are past any title."""
-    import clevercsv
+class Table:
+    """One file, while it is read."""
 
-    sample = "\n".join(lines[-SNIFFED_LINES:]) + "\n"
-    found = clevercsv.Sniffer().sniff(sample, delimiters=list(",;\t| "))
-    delimiter = found.delimiter if found is not None and found.delimiter else " "
+    def __init__(self, file: Any, decimal: str | None) -> None:
+        self.file, self.line, self.omitted = file, 0, Omitted()
+        self.head, size, plain = [], 0, 0
+        for number, line in self._numbered(file):
+            if "\0" in line:
+                raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
+            self.head.append((number, line))
+            if line.strip("\t ,;|") and not COMMENT.match(line):
+                size, plain = size + len(line), plain + 1
+            if plain >= (12 if size > HEAD_CHARACTERS else HEAD_LINES) or number > 100 * HEAD_LINES:
+                break
+        self.form = Form.of([line for _, line in self.head] or [""], decimal)
+        self.texts: set[int] = set()
+        self.filled = np.zeros(self.form.width, bool)  # the columns that have had a number
 
-    def split(line: str) -> list[str]:
-        line = line.replace("\t", " ").strip() if delimiter == " " else line
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-    return delimiter, split
-
-
-def _is_data(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell.strip()]
-    return 2 * sum(bool(NUMBER.match(cell)) for cell in filled) > len(filled)
-
-
-def _is_axis(cells: list[str]) -> bool:
-    """Whether a row of numbers is a header all the same: column numbers, or sampling times."""
-    numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.match(cell)]
-    steps = np.diff(numbers)
-    if len(steps) < 3:
-        counting = [str(i) for i in range(len(numbers))]
-        return len(steps) > 0 and list(filter(NUMBER.match, cells)) == counting
-    return bool(steps.min() > 0 and steps.max() < 1.1 * steps.min())
-
-
-def _find_start(rows: list[list[str]]) -> tuple[int, int, list[str]]:
-    """The first row of data, the table's width, and its header."""
-    widths = [len(cells) for cells in rows if _is_data(cells)]
-    if not widths:
-        raise ValueError(
-            f"it has no rows of numbers, only lines such as {' '.join(rows[-1])[:60]!r}"
-        )
-    width = Counter(widths).most_common(1)[0][0]
-    start = next(i for i, cells in enumerate(rows) if _is_data(cells) and 2 * len(cells) > width)
-    if _is_axis(rows[start]) and start + 1 < len(rows) and not _is_axis(rows[start + 1]):
-        start += 1
-    # R writes no name above its row names.
-    headers = [x for x in rows[:start] if max(width - 1, 2) <= len(x) <= width]
-    headers = [[""] * (width - len(cells)) + cells for cells in headers]
-    return start, width, max(headers, key=lambda cells: len(set(cells)), default=[])
-
-
-def _decimal(rows: list[list[str]]) -> str:
-    cells = [cell.strip() for row in rows for cell in row[1:] if NUMBER.match(cell)]
-    commas = [cell for cell in cells if "," in cell]
-    if len(commas) <= sum("." in cell for cell in cells):
-        return "."
-    if len(commas) < 0.9 * len(cells) and all(THOUSANDS.match(cell) for cell in commas):
-        raise ValueError(
-            f"the comma in {commas[0]!r} may mark decimals or thousands. Save it without thousands separators"
-        )
-    return ","
-
-
-def _numbers(column: Any, lines: list[int], decimal: str) -> np.ndarray | None:
-    """A column that pandas left as text, as numbers; ``None`` if it really is text."""
-    import pandas as pd
-
-    # pandas parses in blocks, and has already made numbers of those that were clean.
-    text = column.dropna()
-    text = text.map(lambda x: x.strip() if isinstance(x, str) else str(x).replace(".", decimal))
-    text = text.astype(str)
-    text = text[text != ""]
-    if 2 * sum(bool(NUMBER_LIKE.match(cell)) for cell in text[:HEAD_LINES]) <= len(
-        text[:HEAD_LINES]
-    ):
-        return None
-    plain = text.str.replace(".", "?").str.replace(",", ".") if decimal == "," else text
-    values = pd.to_numeric(plain, errors="coerce")
-    if len(bad := text[values.isna()]):
-        raise ValueError(
-            f"line {lines[bad.index[0]]}, column {column.name + 1} holds "
-            f"{bad.iloc[0][:40]!r}, which is not a plain number"
-        )
-    return values.reindex(column.index).to_numpy(float)
-
-
-def table(path: Path) -> dict[str, Stored]:
-    import pandas as pd
-
-    advice = "Save it as .npy or HDF5, which stream."
-    check_memory(f"Reading {path}", 5 * path.stat().st_size, CPU, advice)
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
-    kept = [(i, line) for i, line in enumerate(text.split("\n"), 1) if not NO_DATA.match(line)]
-    del text
-    if not kept:
-        raise ValueError("it has only comments and blank lines")
-    head = [line for _, line in kept[:HEAD_LINES]]
-    delimiter, split = _dialect([line for line in head if re.search(r"\d", line)] or head)
-    rows = [split(line) for line in head]
-    start, width, header = _find_start(rows)
-    numbers, lines = map(list, zip(*kept[start:], strict=True))
-    decimal = _decimal(rows[start:])
-
-    def check_widths(suspects: Any) -> None:
-        for i in suspects:
-            if (count := len(split(lines[i]))) != width:
-                raise ValueError(
-                    f"it is ragged or truncated: line {numbers[i]} has {count} values, and "
-                    f"others have {width}"
+    def _numbered(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+        """Without their ends. A line break in quotes goes on, if need be beyond ``lines``."""
+        for line in (lines := iter(lines)):
+            self.line = first = self.line + 1
+            for _ in range(100):
+                if not line.count('"') % 2 or COMMENT.match(line) or not OPEN_QUOTE.search(line):
+                    break
+                line, self.line = (
+                    f"{line.rstrip()} {next(chain(lines, self.file), '')}",
+                    self.line + 1,
                 )
+            yield first, line.rstrip("\r\n").lstrip("\ufeff")
 
-    check_widths([0])
-    try:
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            data, sep = io.BytesIO("\n".join(lines).encode()), delimiter.replace(" ", r"\s+")
-            frame = pd.read_csv(data, sep=sep, header=None, decimal=decimal, skipinitialspace=True)
-    except pd.errors.ParserError:
-        check_widths(range(len(lines)))
-        raise
-    check_widths(np.flatnonzero(frame.iloc[:, -1].isna()))  # pandas pads a short row with NaN
-    while (
-        frame.shape[1] > 1
-        and frame.iloc[:, -1].isna().all()
-        and not "".join(header[frame.shape[1] - 1 :]).strip()
-        and not split(lines[0])[frame.shape[1] - 1].strip()
-    ):
-        frame = frame.iloc[:, :-1]  # left by a separator at the end of each line
-    not_numbers = []
-    for name in frame.columns[[dtype.kind not in "iuf" for dtype in frame.dtypes]]:
-        values = _numbers(frame[name], numbers, decimal)
-        frame[name] = np.nan if values is None else values
-        not_numbers += [name] * (values is None)
-    names = tuple(cell.strip() for cell in header[: frame.shape[1]])
-    return {"": Stored.of(frame.to_numpy(float), header=names, not_numbers=tuple(not_numbers))}
+    def _parsed(self, text: str) -> Any:
+        form = self.form
+        return pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=form.delimiter.replace(" ", r"\s+"),
+            header=None,
+            decimal=form.decimal,
+            thousands=form.thousands,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+        )
+
+    def _values(self, frame: Any) -> np.ndarray:
+        frame[sorted(self.texts)] = np.nan
+        values = frame.to_numpy(float)
+        self.filled[~self.filled] = ~np.isnan(values[:, ~self.filled]).all(0)
+        return values
+
+    def _plain(self, text: str) -> np.ndarray | None:
+        """The rows of a block, if every line of it is plainly a row."""
+        form = self.form
+        try:
+            frame = self._parsed(text)
+        except ValueError:
+            return None
+        if frame.shape[1] != form.width or not self.texts.issuperset(_not_numbers(frame)):
+            return None
+        if (form.named and frame[0].isin(TOTALS).any()) or any(x in text for x in form.axes):
+            return None
+        short = frame[form.width - 1].isna().to_numpy()  # pandas pads a short row with NaN
+        if short.any() and text.count(form.delimiter) != frame.size - len(frame):
+            return None
+        values = self._values(frame)
+        if np.isnan(values[short]).all(1).any():
+            return None
+        self.line += text.count("\n") if '"' in text else len(values)
+        return values
+
+    def _screened(self, lines: Iterable[tuple[int, str]]) -> np.ndarray:
+        kept = {}
+        for number, line in lines:
+            if kind := self.form.other_than_a_row(number, line):
+                self.omitted.add(kind, f"line {number}")
+            else:
+                kept[number] = line
+        if not kept:
+            return np.empty((0, self.form.width))
+        frame = self._parsed("\n".join(kept.values())).set_axis(list(kept))
+        for column in sorted(set(_not_numbers(frame)) - self.texts):
+            cells = frame[column].dropna().astype(str).str.strip()
+            cells = cells[cells != ""]
+            if self.filled[column] or 2 * sum(map(bool, map(NUMBER_LIKE.match, cells))) > len(
+                cells
+            ):
+                frame[column] = self._numbers(cells, column)
+            else:
+                self.texts.add(column)
+        return self._values(frame)
+
+    def _numbers(self, cells: Any, column: int) -> Any:
+        """Of a column that pandas left as text: it knows neither Fortran's exponents nor a true minus."""
+        marks = {",": "?", ".": "?", self.form.thousands or "?": "", self.form.decimal: "."}
+        plain = cells.str.translate(str.maketrans(marks | {"?": "?", "D": "e", "d": "e", "−": "-"}))
+        values = pd.to_numeric(plain, errors="coerce")
+        if len(bad := cells[values.isna()]):
+            raise ValueError(
+                f"line {bad.index[0]}, column {column + 1} holds {bad.iloc[0][:40]!r}, "
+                "which is not a plain number"
+            )
+        return values
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        yield self._screened(self.head)
+        size = max(BLOCK_CHARACTERS, BLOCK_LINES * len(self.head[-1][1]))
+        while text := self.file.read(size) + self.file.readline():
+            values = self._plain(text)
+            yield (
+                self._screened(self._numbered(io.StringIO(text, None)))
+                if values is None
+                else values
+            )
+
+
+def _not_numbers(frame: Any) -> list[int]:
+    return [column for column, dtype in enumerate(frame.dtypes) if dtype.kind not in "iuf"]
+
+
+def table(path: Path, decimal: str | None) -> dict[str, Stored]:
+    with get_handle(
+        path, "r", encoding="utf-8-sig", errors="replace", compression="infer"
+    ) as opened:
+        found = Table(opened.handle, decimal)
+        rows = stacked(found.blocks())
+    # Separators at the ends of the lines leave columns with nothing in them.
+    width = 1 + max(found.form.last_cell, *found.texts, *np.flatnonzero(found.filled).tolist())
+    for column in range(width, found.form.width):
+        found.omitted.add("Empty columns at the end", f"column {column}")
+
+    def read(where: tuple[slice, ...]) -> np.ndarray:
+        return rows.read(where[:1])[:, :width][(slice(None), *where[1:])]
+
+    details = tuple(found.form.header[:width]), tuple(sorted(found.texts))
+    return {"": Stored((rows.shape[0], width), read, *details, omitted=found.omitted)}

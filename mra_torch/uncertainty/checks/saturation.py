@@ -71,7 +71,9 @@ def _cut_off(residuals: Residuals, at_rails: Tensor) -> Tensor:
     slope = (squares * level).sum(1, True) / (counts * level.square()).sum(1, True)
     expected = typical + (slope * level).clamp_max(0)
     ratio = variance / expected.clamp_min(1e-300) * (1 + SIGNIFICANT * (2 / counts).sqrt())
-    squeezed = (ratio < QUIET) & (counts > 50) & model.noise.fitted.any(1, True)
+    # Without noise, the residuals are only the fit's own rounding.
+    noisy = model.noise.fitted.any(1, True) & (typical.sqrt() > 50 * TIE * (high - low))
+    squeezed = (ratio < QUIET) & (counts > 50) & noisy
     # Only a run of such bins that reaches an end of the range counts.
     runs = squeezed | (counts <= 50)
     squeezed &= runs.cumprod(1).bool() | runs.flip(1).cumprod(1).flip(1).bool()
