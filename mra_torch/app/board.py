@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 
-from mra_torch.app.figures import history_figure, pixels, signals_figure
+from mra_torch.app.figures import pixels, signals_figure
+from mra_torch.app.overview import Curves, history_card, signals_card
 from mra_torch.app.problem import Comparison, Problem
 from mra_torch.results.progress import Progress
 from mra_torch.results.result import Result
@@ -49,9 +50,9 @@ class Board:
         threading.excepthook = _unless_disk_error
         self.writer = SummaryWriter(str(folder))
         self.began, self.spent, self.step = time.perf_counter(), 0.0, 0
-        self.overview_due = self.began + OVERVIEW_SECONDS
+        self.overview_due = self.began + OVERVIEW_SECONDS / 2
         self.stages: list[tuple[str, int]] = []
-        self.history: dict[str, dict[str, dict[int, float]]] = {}  # by group, class and step
+        self.history: dict[str, Curves] = {}
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         for tag, value in values.items():
@@ -59,13 +60,12 @@ class Board:
                 self.writer.add_scalar(tag, value, step)
 
     def figure(self, tag: str, figure: Figure) -> None:
-        image = pixels(figure)
-        for name in (tag, f"{OVERVIEW}/1 signals")[: 1 + (tag == "signals")]:
-            self.writer.add_image(name, image, self.step, dataformats="HWC")
+        self.writer.add_image(tag, pixels(figure), self.step, dataformats="HWC")
 
-    def _overview(self) -> None:
+    def _overview(self, result: Result, comparison: Comparison | None) -> None:
+        self.figure(f"{OVERVIEW}/1 signals", signals_card(result, comparison))
         for place, (group, curves) in enumerate(self.history.items(), 2):
-            figure = history_figure(HISTORIES[group], curves, log=group == "rho")
+            figure = history_card(HISTORIES[group], curves, log=group == "rho")
             self.figure(f"{OVERVIEW}/{place} {group}", figure)
 
     def text(self, tag: str, text: str) -> None:
@@ -87,7 +87,7 @@ class Board:
         for tag, value in values.items():
             group, _, k = tag.partition("/class_")
             if k:
-                self.history.setdefault(group, {}).setdefault(f"class {k}", {})[self.step] = value
+                self.history.setdefault(group, {}).setdefault(int(k), {})[self.step] = value
 
     def progress(self, event: Progress, problem: Problem) -> None:
         if event.result is None:
@@ -105,7 +105,7 @@ class Board:
         if picture:
             self.figure("signals", signals_figure(event.result, comparison))
             if start > self.overview_due:
-                self._overview()
+                self._overview(event.result, comparison)
                 self.overview_due = start + OVERVIEW_SECONDS
             self.spent += (time.perf_counter() - start) * (not first_end)
         if event.stage_finished:
@@ -116,7 +116,7 @@ class Board:
     ) -> None:
         self.step += 1
         self._estimate(result, comparison)
-        self._overview()
+        self._overview(result, comparison)
         self.scalars({"predicted_error": result.predicted_error}, self.step)
         for count, value in result.criteria.items():
             self.scalars({"criterion/bic_by_classes": value}, count)

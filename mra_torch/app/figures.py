@@ -91,20 +91,6 @@ def _images_figure(result: Result, comparison: Comparison | None) -> Figure:
     return figure
 
 
-def history_figure(title: str, curves: dict[str, dict[int, float]], log: bool) -> Figure:
-    """One value of each class against the step, large enough to read on a small card."""
-    figure = canvas(4.4, 3.3, tidy=False)
-    axes = figure.add_axes((0.15, 0.16, 0.82, 0.74))
-    for name, values in curves.items():
-        axes.plot(list(values), list(values.values()), ".-", lw=1.2, ms=3, label=name)
-    positive = any(x > 0 for values in curves.values() for x in values.values())
-    axes.set(title=title, xlabel="step", yscale="log" if log and positive else "linear")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if len(curves) <= MOST_PANELS:
-        axes.legend(loc="upper right", fontsize=8, ncols=1 + len(curves) // 5, framealpha=0.6)
-    return figure
-
-
 def diagnostics_figure(result: Result) -> Figure:
     """How far to trust each frequency, what the fit leaves, and any noise colour, shifts and BIC."""
     model, images = result.model.in_rows(), isinstance(result.basis, ImageBasis)

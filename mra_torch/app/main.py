@@ -1,6 +1,7 @@
 """The command line: Hydra, with one plain message for anything that goes wrong."""
 
 import argparse
+import logging
 import os
 import shlex
 import signal
@@ -92,6 +93,8 @@ def main() -> None:
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
     _allow_lazy_help()
+    # It would report on building its cache of fonts.
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

@@ -24,7 +24,8 @@ def summary(folder):
 
 
 def test_the_default_run_shows_every_stage(python, tmp_path):
-    done = python(ROOT / "train.py")
+    done = python(ROOT / "train.py", env={"MPLCONFIGDIR": str(tmp_path / "first")})
+    assert "font" not in done.stdout + done.stderr
     (folder,) = tmp_path.glob("outputs/*/*")
     assert done.returncode == 0
     assert f"tensorboard --logdir {folder}" in done.stdout
@@ -45,6 +46,8 @@ def test_the_default_run_shows_every_stage(python, tmp_path):
     )
     assert len(events.Images("signals")) > 3
     assert events.PluginTagToContent("hparams")
+    first = sorted(events.Tags()["images"] + events.Tags()["scalars"])[:3]
+    assert first == [f"0 overview/{x}" for x in ("1 signals", "2 weights", "3 rho")]
 
 
 def test_a_file_is_fitted_then_resumed_then_used_to_label(train, tmp_path):

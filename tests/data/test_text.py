@@ -31,9 +31,9 @@ ODD = {
 @pytest.fixture(autouse=True, scope="module")
 def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mra_torch.data.formats.text.HEAD_LINES", 20)
-        patch.setattr("mra_torch.data.formats.text.BLOCK_CHARACTERS", 0)
-        patch.setattr("mra_torch.data.formats.text.BLOCK_LINES", 7)
+        patch.setattr("mra_torch.data.formats.text_form.HEAD_ROWS", 20)
+        patch.setattr("mra_torch.data.formats.text.BLOCK_BYTES", 900)
+        patch.setattr("mra_torch.data.formats.text.BLOCK_LINES", 0)
         yield
 
 

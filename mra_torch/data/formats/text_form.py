@@ -1,9 +1,12 @@
 """What the first lines of a text file say about its table, and which lines are not rows of it."""
 
 import csv
+import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +14,34 @@ COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|%|//|```)")  # A spreadsheet's 
 NUMBER = re.compile(r"(?i)\s*[-+−]?([.,]?\d[\d.,]*([ed][-+]?\d+)?|nan|inf(inity)?)\s*$")
 GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}(([.,])\d{3})+$")
 TOTALS = [f(x) for x in ("total", "sum", "mean", "average") for f in (str, str.title, str.upper)]
+OPEN_QUOTE, LONGEST_CELL = re.compile(r'(?:^|[,;\t| ])"[^"]*$'), 100  # lines
+# The form is judged by so many lines, or by fewer once enough of them hold numbers.
+HEAD_LINES, HEAD_ROWS = 400, 64
+THREE_NUMBERS = re.compile(r"\d([,;\t |]+[-+]?[.\d][-+.\deE]*){3}")
+
+
+def numbered(block: bytes, before: int) -> Iterator[tuple[int, str]]:
+    """Its lines, without their ends. A line break in quotes does not end a line."""
+    lines = enumerate(io.TextIOWrapper(io.BytesIO(block), "utf-8", "replace"), before + 1)
+    for first, line in lines:
+        for _ in range(LONGEST_CELL):
+            if not line.count('"') % 2 or COMMENT.match(line) or not OPEN_QUOTE.search(line):
+                break
+            line = f"{line.rstrip()} {next(lines, (0, ''))[1]}"
+        yield first, line.rstrip("\n").lstrip("\ufeff")
+
+
+def _head(block: bytes) -> dict[int, str]:
+    head, plain, rows = {}, 0, 0
+    for number, line in numbered(block, 0):
+        if "\0" in line:
+            raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
+        head[number] = line
+        if line.strip("\t ,;|") and not COMMENT.match(line):
+            plain, rows = plain + 1, rows + bool(THREE_NUMBERS.search(line))
+        if plain >= HEAD_LINES or rows >= HEAD_ROWS:
+            break
+    return head
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -88,11 +119,14 @@ class Form:
     thousands: str | None
     header: list[str]
     above: list[str]  # the lines before the first row
+    opening: int  # the lines to look at one by one: those, and any rows that show columns of text
     last_cell: int  # that has anything in it, in the header or the first row
     named: bool  # Rows begin with a name, which may begin like a comment.
 
     @classmethod
-    def of(cls, lines: list[str], decimal: str | None) -> "Form":
+    def of(cls, block: bytes, decimal: str | None) -> "Form":
+        head = _head(block) or {1: ""}
+        lines = list(head.values())
         numeric = [x for x in lines if re.search(r"\d", x)]
         plain = [x for x in numeric if not COMMENT.match(x)]
         delimiter = _delimiter((plain or numeric)[-8:])
@@ -116,12 +150,13 @@ class Form:
         header = [] if header is None else [""] * (width - len(header)) + [*map(str.strip, header)]
         marks = _marks([rows[i] for i in found if len(rows[i]) == width][:100], delimiter, decimal)
         last = max(i for x in (header, rows[found[0]]) for i, cell in enumerate(x) if cell.strip())
-        return cls(delimiter, width, *marks, header, lines[: found[0]], last, named)
+        opening = list(head)[-1 if _words(rows[found[0]])[0] else found[0]] - 1
+        return cls(delimiter, width, *marks, header, lines[: found[0]], opening, last, named)
 
-    @property
-    def axes(self) -> list[str]:
+    @cached_property
+    def axes(self) -> list[bytes]:
         """The headers that would pass for rows where another export is joined on."""
-        return [x for x in self.above if _words(split(x, self.delimiter))[1]]
+        return [x.encode() for x in self.above if _words(split(x, self.delimiter))[1]]
 
     def other_than_a_row(self, number: int, line: str) -> str | None:
         """What such lines are called, unless this one is a row."""
