@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from matplotlib.figure import Figure
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from mra_torch.app.figures import pixels, signals_figure
+from mra_torch.app.folder import EVENTS_SUFFIX
 from mra_torch.app.overview import Curves, history_card, signals_card
 from mra_torch.app.problem import Comparison, Problem
 from mra_torch.results.progress import Progress
@@ -48,7 +50,7 @@ def _unless_disk_error(failure: Any) -> None:
 class Board:
     def __init__(self, folder: Path) -> None:
         threading.excepthook = _unless_disk_error
-        self.writer = SummaryWriter(str(folder))
+        self.writer = SummaryWriter(str(folder), filename_suffix=EVENTS_SUFFIX)
         self.began, self.spent, self.step = time.perf_counter(), 0.0, 0
         self.overview_due = self.began + OVERVIEW_SECONDS / 2
         self.stages: list[tuple[str, int]] = []
@@ -73,7 +75,11 @@ class Board:
         self.writer.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), self.step)
 
     def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
-        self.writer.add_hparams(settings, metrics, run_name=".")
+        """As ``add_hparams`` would, but in this run's own file."""
+        for summary in hparams(settings, metrics):
+            cast(Any, self.writer.file_writer).add_summary(summary)
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value)
 
     def _estimate(self, result: Result, comparison: Comparison | None) -> None:
         values = {f"weights/class_{k}": weight for k, weight in enumerate(result.weights.tolist())}

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mra_torch.app.folder import SUMMARY
+from mra_torch.app.folder import EVENTS_SUFFIX, SUMMARY
 from mra_torch.core.errors import InputError, OutputError
 from mra_torch.core.files import PARTIAL, atomic
 
@@ -23,26 +23,32 @@ LABELS, TABLES, STUDY = (
 OUTPUTS = (SUMMARY, *FIT, *CLASSES, *LABELS, *TABLES, *STUDY)
 
 
+def _outputs(settings: Any) -> tuple[str, ...]:
+    """The files that a run with these settings may write."""
+    images, path = settings.data.kind in ("images", "particles"), str(settings.data.get("path"))
+    names = LABELS + TABLES * path.lower().endswith((".star", ".cs"))
+    names += (FIT + CLASSES * images) * (settings.assign is None)
+    return (SUMMARY, *(names if settings.study is None else STUDY))
+
+
 def _written_by_last_run(folder: Path) -> list[Path]:
-    """Its settings say which files a run writes. Others of those names are the user's."""
     try:
-        old: Any = OmegaConf.load(folder / CONFIG)
-        images, path = old.data.kind in ("images", "particles"), str(old.data.get("path")).lower()
-        names = LABELS + TABLES * path.endswith((".star", ".cs"))
-        names += (FIT + CLASSES * images) * (old.assign is None)
-        patterns = (SUMMARY, EVENTS, f"{PARTIAL}*", *(names if old.study is None else STUDY))
+        patterns = (*_outputs(OmegaConf.load(folder / CONFIG)), f"{PARTIAL}*")
     except Exception:  # There is no such file, or it is another program's.
         return []
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+    # 0.1.0 gave its events no suffix.
+    events = [*folder.glob(EVENTS + EVENTS_SUFFIX)] or [*folder.glob(EVENTS + "[0-9]")]
+    return events + [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def _inputs(settings: DictConfig) -> set[Path]:
+def _inputs(settings: DictConfig, *names: str) -> set[Path]:
     found: list[Any] = []
-    for name in ("data.path", "data.truth", "start", "assign"):
+    for name in names:
         if value := OmegaConf.select(settings, name):
             path = Path(value).expanduser()
             inside = path.glob("*" if name == "data.path" else "result.npz")
             found += [path, *inside, *glob.glob(str(path))]  # noqa: PTH207
+            found += [path.with_suffix(".mrcs")] if path.suffix == ".star" else []
     return {Path(x).resolve() for x in found}
 
 
@@ -59,11 +65,17 @@ def claimed(folder: Path, settings: DictConfig, overwrite: bool) -> Iterator[Cal
     Call what this yields once there is something to show: the old run's files then go.
     """
     found = [name for name in (CONFIG, *OUTPUTS) if (folder / name).exists()]
+    data = _inputs(settings, "data.path", "data.truth")
+    for name in set(found) & set(_outputs(settings)):
+        if (folder / name).resolve() in data:
+            raise InputError(
+                f"This run would write over its data, {folder / name}. Choose another hydra.run.dir."
+            )
     if found and not overwrite:
         raise InputError(
             f"{folder} already holds {found[0]}. Choose another hydra.run.dir, or add overwrite=true."
         )
-    text, inputs = OmegaConf.to_yaml(settings), _inputs(settings)
+    text, inputs = OmegaConf.to_yaml(settings), data | _inputs(settings, "start", "assign")
     stale = {x: _stamp(x) for x in _written_by_last_run(folder) if x.resolve() not in inputs}
     events, before = set(folder.glob(EVENTS)), [_stamp(folder / name) for name in OUTPUTS]
 

@@ -14,7 +14,7 @@ from mra_torch.app.problem import Comparison
 from mra_torch.core.files import atomic
 from mra_torch.results.result import Result
 
-SUMMARY = "summary.json"
+SUMMARY, EVENTS_SUFFIX = "summary.json", ".mra"
 
 
 def _plain(value: Any) -> Any:

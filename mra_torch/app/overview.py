@@ -29,7 +29,7 @@ def signals_card(result: Result, comparison: Comparison | None) -> Figure:
     if isinstance(result.basis, ImageBasis):
         axes.set_position((0.01, 0.01, 0.98, 0.89))
         columns = math.ceil((1.3 * shown) ** 0.5)
-        for k, image in enumerate(result.signals[:shown].cpu()):
+        for k, image in enumerate(result.signals[:shown].cpu().numpy()):
             top, left = divmod(k, columns)
             axes.imshow(image, cmap="gray", extent=(left, left + 0.97, -top - 0.97, -top))
         axes.set(xlim=(0, columns), ylim=(-math.ceil(shown / columns), 0))

@@ -36,14 +36,20 @@ def _end(cause: str) -> NoReturn:
 
 def _watch(store: Any, rank: int, size: int, patience: int, stop: threading.Event) -> None:
     other, theirs, ours = (rank + 1) % size, Stillness(), Stillness()
+    looks, loading = 0, 0
     while not stop.wait(1):
         if ours(PULSE.beats if PULSE.in_pass else ours.value - 1) >= patience:
             _end(f"Rank {rank} has read none of its data for {patience} s")
         try:
             store.add(str(rank), 1)
             count = store.add(str(other), 0)
+            waited = store.add("waited", int(PULSE.joined and rank == 0))
         except RuntimeError:
             _end(f"Rank {rank} has lost touch with the first machine")
+        # The data may take as long again to open as they took on the first rank.
+        looks, loading = looks + 1, loading + (not waited)
+        if rank and not PULSE.joined and looks - loading >= patience + loading:
+            _end(f"Rank {rank} has not opened its data after {looks} s")
         if count >= 0 and theirs(count) >= patience * (1 if count else STARTUP):
             _end(f"Rank {other} has not answered for {theirs.looks} s")
 

@@ -15,7 +15,8 @@ LOOKED_AT_ROWS, LOOKED_AT_COLUMNS, FEWEST_ROWS = 2000, 64, 10
 EDGE = 8
 NAMES = re.compile(
     r"(|unnamed: \d+|index|idx|row|(\w+[_ ])?(id|label|class)|target|category|group|subject|trial|"
-    r"shift|t|time|timestamp|date|(t|time)[_ ]?[(\[]?(s|ms|us|sec|seconds)[)\]]?)",
+    r"mean|average|total|sum|sd|std|sem|shift|t|time|timestamp|date|"
+    r"(t|time)[_ ]?[(\[]?(s|ms|us|sec|seconds)[)\]]?)",
     re.IGNORECASE,
 )
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 class Pulse:
     def __init__(self) -> None:
         self.beats, self.in_pass = 0, False
+        self.joined = False  # It has sent or awaited a request.
 
     def beat(self) -> None:
         self.beats += 1

@@ -81,6 +81,7 @@ class Ranks:
         return total.to(self.device)
 
     def _broadcast(self, message: Any, sender: int = 0) -> Any:
+        PULSE.joined = True
         box = [moved(message, CPU)]
         dist.broadcast_object_list(box, group=self.group, group_src=sender)
         return message if self.rank == sender else moved(box[0], self.device)

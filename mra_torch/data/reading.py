@@ -15,13 +15,13 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_range
 from mra_torch.core.tensors import as_tensor
 from mra_torch.data.columns import columns_to_skip
+from mra_torch.data.formats.compression import unpacked
 from mra_torch.data.formats.opening import (
     EXTENSIONS,
     PARTICLE_TABLES,
     is_readable,
     open_array,
     reading,
-    unpacked,
 )
 from mra_torch.data.formats.stored import Omitted, Stored
 from mra_torch.data.source import Source, share

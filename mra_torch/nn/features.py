@@ -96,6 +96,11 @@ class Invariants(RowLayer):
         if self.normalize:
             # The second term keeps the rounding errors of a constant row from being magnified.
             variance = rows.square().mean(-1, True) + 1e-8 * mean.square()
+            if (
+                self.fractional and self.d % 2 == 0
+            ):  # Such shifts change the power at frequency d/2.
+                last = (rows[..., ::2] - rows[..., 1::2]).mean(-1, True) / 2
+                variance = (variance - last.square()).maximum(1e-6 * variance)
             scale = torch.where(variance > 0, variance, 1).sqrt()
         values = invariants(rows / scale, self.index)
         real, imag = values.real.movedim(0, -1), values.imag.movedim(0, -1)

@@ -63,9 +63,10 @@ class RhoLoss(torch.nn.Module):
         if estimate.shape[-3] != target.shape[-3] or any(
             a != b and 1 not in (a, b) for a, b in batches
         ):
+            end = -2 if self.matching else -3
             raise InputError(
-                f"RhoLoss expected as many sets and classes as the target's {tuple(target.shape[:-2])}, "
-                f"got {tuple(estimate.shape[:-2])}."
+                f"RhoLoss expected the target's leading axes {tuple(target.shape[:end])}, "
+                f"got {tuple(estimate.shape[:end])}."
             )
         pairs = target[..., None, :, :], estimate[..., None, :, :, :]
         costs = rho(*pairs, fractional=self.fractional, channels=True).square()

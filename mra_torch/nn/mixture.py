@@ -90,16 +90,22 @@ class Mixture(RowLayer):
         torch.nn.init.constant_(self.log_sigma, math.log(self.initial_sigma))
 
     @staticmethod
-    def from_batch(rows: Tensor, num_classes: int, **options: Any) -> "Mixture":
+    def from_batch(
+        rows: Tensor, num_classes: int, mask: Tensor | None = None, **options: Any
+    ) -> "Mixture":
         """A layer that starts at the level and scale of ``rows``, and whose steps are in that scale.
 
-        ``rows`` is ``(n, d)`` or ``(n, C, d)``, with NaN in any gaps. The options are the constructor's.
+        ``rows`` is ``(n, d)`` or ``(n, C, d)``, with NaN or a false ``mask`` in any gaps. The options are the
+        constructor's, but for ``channels`` and ``sigma``, which the rows give.
         """
         if not (isinstance(rows, Tensor) and rows.ndim in (2, 3)):
             raise InputError("Mixture.from_batch expected a tensor of shape (n, d) or (n, C, d).")
+        if given := options.keys() & {"channels", "sigma"}:
+            raise InputError(f"Mixture.from_batch takes {given.pop()} from the rows. Leave it out.")
         channels = rows.shape[1] if rows.ndim == 3 else None
         layer = StandardisedMixture(rows.shape[-1], num_classes, channels, **options)
         values = layer.rows(rows.detach())
+        values = values if mask is None else values.where(layer._present(rows, mask), math.nan)
         layer.to(values.device, values.dtype).calibrate(values.double())
         return layer
 
@@ -260,9 +266,11 @@ class StandardisedMixture(Mixture):
         self.log_sigma.add_(self.scale.log()[..., 0])
 
     def calibrate(self, rows: Tensor) -> None:
-        """To ``rows (n, C, d)``. Signs hide a mean, and baselines are no part of the scale."""
+        """To ``rows (n, C, d)``. Neither signs nor baselines are part of the scale."""
         options, rows = self.parts.options, rows.where(rows.isfinite(), math.nan)
-        offset = rows.nanmean((0, 2))[:, None] * (options.get("gain") != "signed")
+        if options.get("gain") == "signed":
+            rows = rows * rows[:, :1].nanmean(2, True).signbit().mul(-2).add(1)
+        offset = rows.nanmean((0, 2))[:, None]
         level = rows.nanmean(2, True) if "baseline" in options else offset
         scale = (rows - level).square().nanmean((0, 2)).sqrt()
         if not ((scale > 0) & scale.isfinite()).all():

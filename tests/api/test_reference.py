@@ -22,5 +22,5 @@ def test_the_signatures_are_the_real_ones():
         if name.startswith(("Options", "Result.")):
             continue
         parameters = inspect.signature(attrgetter(name)(mra)).parameters.values()
-        real = ", ".join(str(x.replace(annotation=x.empty)) for x in parameters)
-        assert shown == real.replace("'", '"')
+        real = inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
+        assert f"({shown})" == str(real).replace("'", '"')

@@ -198,5 +198,7 @@ def test_overwriting_removes_what_the_old_run_wrote_and_nothing_else(train, tmp_
     train(*SMALL, *again)
     train(*SMALL, "hydra.run.dir=fresh")
     assert names() == own | {x.name.partition(".out.")[0] for x in (tmp_path / "fresh").iterdir()}
+    own_data = "data=file", "data.path=run/signals.npy", "num_classes=1"
+    assert "write over its data" in train(*own_data, *again, fails=True)
     train(*SMALL, *again, "assign=run")
     assert names() == own | {"config.yaml", "summary.json", "assignments.csv", "result.npz"}

@@ -78,24 +78,31 @@ def troubled(self, size, part=0, parts=1):
     if part == 1 and kind == "stuck":
         time.sleep(1000)
     if part == 1 and kind == "frozen":
-        os.system(f"(sleep 7; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
+        os.system(f"(sleep 5; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
     if part == 0 and parts == 1 and kind == "slow":
-        time.sleep(6)
+        time.sleep(4)
         Simulation.chunks = chunks
     return chunks(self, size, part, parts)
 
 Simulation.chunks = troubled
+if kind == "late" and os.environ["RANK"] == "1":
+    Simulation.__init__ = lambda *arguments, **options: time.sleep(1000)
 main.main()
 """
 
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("stuck", "Rank 1 has read none"), ("frozen", "Rank 1 has not answered"), ("slow", None)],
+    [
+        ("stuck", "Rank 1 has read none"),
+        ("frozen", "Rank 1 has not answered"),
+        ("late", "Rank 1 has not opened"),
+        ("slow", None),
+    ],
 )
 def test_a_stuck_rank_ends_the_job_and_a_long_step_does_not(python, tmp_path, kind, message):
     (tmp_path / "job.py").write_text(TROUBLE)
-    done = python(*TORCHRUN, "job.py", "data.n=2000", "num_classes=1", "rank_timeout=3", kind)
+    done = python(*TORCHRUN, "job.py", "data.n=2000", "num_classes=1", "rank_timeout=2", kind)
     assert (done.returncode == 0) == (message is None), done.stderr
     assert (message or "") in done.stderr
 

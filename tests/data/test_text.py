@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -24,14 +25,14 @@ ODD = {
     ",,": "Lines of nothing but separators",
     '# a 5" probe, "moved': "Comments",
     f"#{LINES[0]}": "Comments",
-    "Second session": "Lines of text",
+    "Second run": "Lines of text",
 }
 
 
 @pytest.fixture(autouse=True, scope="module")
 def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mra_torch.data.formats.text_form.HEAD_ROWS", 20)
+        patch.setattr("mra_torch.data.formats.text_form.HEAD_LINES", 20)
         patch.setattr("mra_torch.data.formats.text.BLOCK_BYTES", 900)
         patch.setattr("mra_torch.data.formats.text.BLOCK_LINES", 0)
         yield
@@ -71,7 +72,7 @@ def test_a_row_that_happens_to_rise_is_a_row(tmp_path):
     assert np.array_equal(read(tmp_path, [",".join(map(str, x)) for x in saw]).tensor(), saw)
 
 
-@pytest.mark.parametrize("name", ["#well{}", "% {}", "//{}", '"well\n{}"'])
+@pytest.mark.parametrize("name", ["#well{}", "#{}", '"well\n{}"'])
 @pytest.mark.parametrize("every", [1, 4])
 def test_names_may_look_like_comments_or_span_lines(tmp_path, name, every):
     lines = [f"{'a' if i % every else name.format(i)},{line}" for i, line in enumerate(LINES)]
@@ -92,6 +93,38 @@ def test_names_may_look_like_comments_or_span_lines(tmp_path, name, every):
 def test_a_bad_line_far_in_is_refused_by_number(tmp_path, line, message):
     with pytest.raises(mra.InputError, match=message):
         read(tmp_path, [*LINES[:45], line, *LINES[45:]])
+
+
+@pytest.mark.parametrize("form", ["{},a", "a,{}", "{} "])
+def test_short_and_blank_lines_are_seen_whatever_the_columns(tmp_path, form):
+    lines = [form.format(x).replace(",", " " if " " in form else ",") for x in LINES]
+    assert np.allclose(read(tmp_path, [*lines[:45], "", *lines[45:]]).tensor(), ROWS)
+    with pytest.raises(mra.InputError, match="line 60 has"):
+        read(tmp_path, [*lines[:59], lines[59][:-9]])
+
+
+def test_a_spreadsheets_summaries_and_rows_that_were_struck_out(tmp_path):
+    lines = [f"{'Max' if i == 9 else i * 'a'}x,{x},{i % 7 / 3}" for i, x in enumerate(LINES)]
+    lines[40:40] = [f"#2024-01-01,{LINES[0]},1"]
+    footer = [f"{name},{LINES[0]},1" for name in ("Grand Total", "SD", "Max")]
+    source = read(tmp_path, [f"name,{HEADERS['words']},Mean", *lines, *footer])
+    assert np.allclose(source.tensor(), ROWS)
+
+
+def test_doubts_far_into_a_file_stop_it(tmp_path):
+    with pytest.raises(mra.InputError, match="second header"):
+        read(tmp_path, [HEADERS["falling"], *LINES[:40], "1,2,3,4,5,6,7,8", *LINES[40:]])
+    with pytest.raises(mra.InputError, match=r"line 51.*812\.25"):
+        read(tmp_path, [*["1.234,56;2.345,67"] * 50, "812.25;1,5"])
+    with pytest.raises(mra.InputError, match="#REF!"):
+        read(tmp_path, [f"{x},#REF!,{x}" for x in LINES])
+
+
+def test_a_zip_as_a_desktop_makes_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "Archive.zip", "w") as archive:
+        archive.writestr("day/a.csv", "\n".join(LINES))
+        archive.writestr("__MACOSX/day/._a.csv", "\0")
+    assert np.allclose(mra.read(tmp_path / "Archive.zip").tensor(), ROWS)
 
 
 def test_notes_that_begin_late_are_a_column_of_text(tmp_path):

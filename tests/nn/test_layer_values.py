@@ -44,8 +44,9 @@ def test_debiased_features_average_to_the_clean_ones():
 
 def test_the_selection_is_linear_in_d_and_fractional_features_ignore_any_shift():
     assert nn.Invariants(20_000, selective=True).output_size < 4 * 20_000
-    layer, x = nn.Invariants(21, selective=True, fractional=True), torch.randn(21)
-    assert torch.allclose(layer(mra.shift(x, torch.tensor(2.37))), layer(x), atol=1e-4)
+    for d in (21, 22):
+        layer, x = nn.Invariants(d, selective=True, fractional=True), torch.randn(d)
+        assert torch.allclose(layer(mra.shift(x, torch.tensor(2.37))), layer(x), atol=1e-4)
 
 
 def test_the_mixture_is_a_gaussian_mixture():

@@ -9,6 +9,7 @@ from typing import Any
 
 from mra_torch.core.errors import InputError, MRAError
 from mra_torch.data.formats import binary
+from mra_torch.data.formats.compression import OPENERS, unpacked
 from mra_torch.data.formats.stored import Stored
 
 READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
@@ -19,14 +20,9 @@ READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), binary.hdf5),
     **dict.fromkeys((".mrc", ".mrcs"), binary.mrc),
 }
-TEXT, COMPRESSED = (".csv", ".tsv", ".txt", ".dat"), (".gz", ".bz2", ".xz", ".zip")
+TEXT = (".csv", ".tsv", ".txt", ".dat")
 PARTICLE_TABLES = (".star", ".cs")
-EXTENSIONS = f"{', '.join([*READERS, *TEXT])} (text also with {', '.join(COMPRESSED)})"
-
-
-def unpacked(path: Path) -> Path:
-    """The name without that of its compression."""
-    return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+EXTENSIONS = f"{', '.join([*READERS, *TEXT])} (text also with {', '.join(OPENERS)})"
 
 
 def is_readable(path: Path) -> bool:
@@ -65,7 +61,7 @@ def open_array(
 ) -> Stored:
     """The array named ``key``, or the only matrix (or, with ``vectors``, vector) in the file."""
     check_file(path)
-    if not is_readable(path):
+    if not (is_readable(path) or path.suffix.lower() == ".zip"):
         tables = ", ".join(PARTICLE_TABLES)
         raise InputError(f"Cannot read {path}: its extension is none of {EXTENSIONS}, {tables}.")
     with reading(path):

@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.io.common import get_handle
 
+from mra_torch.data.formats.compression import decompressed
 from mra_torch.data.formats.stored import Omitted, Stored
 from mra_torch.data.formats.temporary import stacked
-from mra_torch.data.formats.text_form import LONGEST_CELL, TOTALS, Form, numbered
+from mra_torch.data.formats.text_form import LONGEST_CELL, TEXT, TOTALS, Form, numbered
 
 BLOCK_BYTES, BLOCK_LINES = 1 << 22, 400  # at least; pandas pays for each column of each block
 THREADS = min(os.cpu_count() or 1, 4)
 # Written with digits and signs alone, so meant as a number, unless it is a date, a time or a tag.
-NUMBER_LIKE = re.compile(r"(?i)(?!#|%|//|.*(:|\d[-/.]\d+[-/.]\d))[\W\d]*\d([\W\de]|d[-+])*$")
+NUMBER_LIKE = re.compile(
+    r"(?i)#[a-z/0]+[!?]|(?!#|.*(:|\d[-/.]\d+[-/.]\d))[\W\d]*\d([\W\de]|d[-+])*$"
+)
 
 
 def _count(block: bytes, character: str) -> int:
@@ -48,6 +50,30 @@ def _not_numbers(frame: Any) -> set[int]:
     return {column for column, dtype in enumerate(frame.dtypes) if dtype.kind not in "iuf"}
 
 
+def _has_odd_names(column: Any) -> bool:
+    """Whether a row may be a total or a comment."""
+    names = np.ascontiguousarray(column.to_numpy("S8"))
+    totals, marks = np.array(TOTALS, "S8"), [b"#", b"%", b"/"]
+    return bool(np.isin(names, totals).any() or np.isin(names.view("S1")[::8], marks).any())
+
+
+def _has_axis(rows: np.ndarray) -> bool:
+    """Whether any of them rises or falls evenly. The first few steps rule most out."""
+    for width in (4, rows.shape[1]):
+        steps = np.diff(rows[:, :width])
+        rows = rows[
+            np.abs(steps - steps[:, :1]).max(1, initial=0) < 0.01 * np.abs(steps[:, :1]).sum(1)
+        ]
+    return len(rows) > 0 and rows.shape[1] > 6
+
+
+def _values(frame: Any, texts: frozenset[int]) -> np.ndarray:
+    values = np.empty(frame.shape)
+    for column, cells in frame.items():
+        values[:, column] = np.nan if column in texts else cells.to_numpy(float)
+    return values
+
+
 class Table:
     """One file, while it is read."""
 
@@ -59,50 +85,46 @@ class Table:
         self.texts: frozenset[int] = frozenset()
         self.filled = np.zeros(self.form.width, bool)  # the columns that have had a number
 
-    def _parsed(self, block: bytes, padded: bool) -> Any:
-        form = self.form
-        options = {"decimal": form.decimal, "thousands": form.thousands, "skipinitialspace": padded}
-        options |= {"skip_blank_lines": False, "low_memory": False, "encoding_errors": "replace"}
-        unread = dict.fromkeys(self.texts, "S8")  # enough to know a total by, and no Python objects
-        sep = form.delimiter.replace(" ", r"\s+")
+    def _parsed(self, block: bytes, texts: frozenset[int], padded: bool) -> Any:
+        options = {"decimal": self.form.decimal, "skipinitialspace": padded, "low_memory": False}
+        options |= {"skip_blank_lines": False, "encoding_errors": "replace"}
+        unread = dict.fromkeys(texts, "S8")  # enough to know a total by, and no Python objects
+        sep = self.form.delimiter.replace(" ", r"\s+")
         return pd.read_csv(io.BytesIO(block), sep=sep, header=None, dtype=unread or None, **options)
-
-    def _values(self, frame: Any) -> np.ndarray:
-        values, texts = np.empty(frame.shape), self.texts
-        for column, cells in frame.items():
-            values[:, column] = np.nan if column in texts else cells.to_numpy(float)
-        return values
 
     def _plain(self, block: bytes) -> np.ndarray | None:
         """The rows of a block, if every line of it is plainly a row. Threads call this."""
-        form = self.form
+        form, texts = self.form, self.texts
         try:
-            frame = self._parsed(block, f"{form.delimiter} ".encode() in block[:1000])
-            totals = (
-                0 in self.texts and np.isin(frame[0].to_numpy("S8"), np.array(TOTALS, "S8")).any()
-            )
+            frame = self._parsed(block, texts, f"{form.delimiter} ".encode() in block[:1000])
         except ValueError:
             return None
-        if frame.shape[1] != form.width or not self.texts >= _not_numbers(frame):
+        if frame.shape[1] != form.width or not texts >= _not_numbers(frame):
             return None
-        if totals or any(x in block for x in form.axes):
+        if any(x in block for x in form.axes) or (0 in texts and _has_odd_names(frame[0])):
             return None
-        short = frame[form.width - 1].isna().to_numpy()  # pandas pads a short row with NaN
-        if short.any() and _count(block, form.delimiter) != frame.size - len(frame):
-            return None
-        values = self._values(frame)
-        return None if np.isnan(values[short]).all(1).any() else values
+        last, values = frame[form.width - 1], _values(frame, texts)
+        # pandas pads a short row.
+        short = last.to_numpy("S8") == b"" if form.width - 1 in texts else np.isnan(values[:, -1])
+        if short.any():
+            whole = form.delimiter != " " and _count(block, form.delimiter) == frame.size - len(
+                frame
+            )
+            return values if whole and not np.isnan(values[short]).all(1).any() else None
+        return values
 
     def _screened(self, block: bytes, before: int) -> np.ndarray:
-        kept = {}
+        kept, kind = {}, None
         for number, line in numbered(block, before):
-            if kind := self.form.other_than_a_row(number, line):
+            if kind := self.form.other_than_a_row(number, line, kind):
                 self.omitted.add(kind, f"line {number}")
             else:
                 kept[number] = line
         if not kept:
             return np.empty((0, self.form.width))
-        frame = self._parsed("\n".join(kept.values()).encode(), True).set_axis(list(kept))
+        frame = self._parsed("\n".join(kept.values()).encode(), self.texts, True).set_axis(
+            list(kept)
+        )
         for column in sorted(_not_numbers(frame) - self.texts):
             cells = frame[column].dropna().astype(str).str.strip()
             cells = cells[cells != ""]
@@ -112,16 +134,19 @@ class Table:
                 frame[column] = self._numbers(cells, column)
             else:
                 self.texts |= {column}
-        return self._values(frame)
+        return _values(frame, self.texts)
 
     def _numbers(self, cells: Any, column: int) -> Any:
         """Of a column that pandas left as text: it knows neither Fortran's exponents nor a true minus."""
-        marks = {",": "?", ".": "?", self.form.thousands or "?": "", self.form.decimal: "."}
-        plain = cells.str.translate(str.maketrans(marks | {"?": "?", "D": "e", "d": "e", "−": "-"}))
+        if self.form.thousands:
+            between = re.compile(rf"(?<=\d)[{self.form.thousands}](?=\d{{3}}\b)")
+            cells = cells.map(lambda cell: between.sub("", cell))
+        marks = {".": "?", self.form.decimal: ".", "D": "e", "d": "e", "−": "-"}
+        plain = cells.str.translate(str.maketrans(marks))
         values = pd.to_numeric(plain, errors="coerce")
         if len(bad := cells[values.isna()]):
             raise ValueError(
-                f"line {bad.index[0]}, column {column + 1} holds {bad.iloc[0][:40]!r}, "
+                f"line {bad.index[0]}, column {column + 1} (counting from 1) holds {bad.iloc[0][:40]!r}, "
                 "which is not a plain number"
             )
         return values
@@ -146,13 +171,21 @@ class Table:
             values = self._screened(block, lines) if plain is None else plain
             lines += _lines(block) if plain is None or b'"' in block else len(plain)
             self.filled[~self.filled] = ~np.isnan(values[:, ~self.filled]).all(0)
+            if self.form.axes and _has_axis(values[:, len(self.texts) + 1 :]):
+                raise ValueError(
+                    "it has a second header of numbers, unlike the first. Split it there"
+                )
             yield values
 
 
 def table(path: Path, decimal: str | None) -> dict[str, Stored]:
-    with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-        found = Table(opened.handle, decimal)
+    with decompressed(path) as file:
+        found = Table(file, decimal)
         rows = stacked(found.blocks())
+    if (lines := found.omitted.counts[TEXT]) > rows.shape[0]:
+        raise ValueError(
+            f"it has {rows.shape[0]} rows, and {lines} lines of another form. Keep one table"
+        )
     # Separators at the ends of the lines leave columns with nothing in them.
     width = 1 + max(found.form.last_cell, *found.texts, *np.flatnonzero(found.filled).tolist(), 0)
     for column in range(width, found.form.width):

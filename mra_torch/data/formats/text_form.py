@@ -11,13 +11,21 @@ from functools import cached_property
 import numpy as np
 
 COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|%|//|```)")  # A spreadsheet's #N/A is a cell.
-NUMBER = re.compile(r"(?i)\s*[-+−]?([.,]?\d[\d.,]*([ed][-+]?\d+)?|nan|inf(inity)?)\s*$")
+NUMBER = re.compile(r"(?i)\s*[-+−]?([.,]?\d([\d.,]*[\d.])?([ed][-+]?\d+)?|nan|inf(inity)?)\s*$")
 GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}(([.,])\d{3})+$")
-TOTALS = [f(x) for x in ("total", "sum", "mean", "average") for f in (str, str.title, str.upper)]
+MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
+TAG = re.compile(r"#\w[\w ]*$")  # a row's name, where rows have names
+# The names of rows that sum up the others. Those that follow may have names that people have too.
+TOTALS = [
+    case(name) + end
+    for name in ("total", "totals", "grand total", "sum", "mean", "average")
+    for case in (str, str.capitalize, str.title, str.upper)
+    for end in ("", ":")
+]
+STATISTIC = re.compile(r"(?i)(sd|std|stdev|se|sem|median|min|max|var|count|n):?$")
+TEXT = "Lines of text"
 OPEN_QUOTE, LONGEST_CELL = re.compile(r'(?:^|[,;\t| ])"[^"]*$'), 100  # lines
-# The form is judged by so many lines, or by fewer once enough of them hold numbers.
-HEAD_LINES, HEAD_ROWS = 400, 64
-THREE_NUMBERS = re.compile(r"\d([,;\t |]+[-+]?[.\d][-+.\deE]*){3}")
+HEAD_LINES, HEAD_CHARACTERS = 400, 1 << 20  # The form is judged by so much, comments aside.
 
 
 def numbered(block: bytes, before: int) -> Iterator[tuple[int, str]]:
@@ -32,14 +40,14 @@ def numbered(block: bytes, before: int) -> Iterator[tuple[int, str]]:
 
 
 def _head(block: bytes) -> dict[int, str]:
-    head, plain, rows = {}, 0, 0
+    head, plain, size = {}, 0, 0
     for number, line in numbered(block, 0):
         if "\0" in line:
             raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8")
         head[number] = line
         if line.strip("\t ,;|") and not COMMENT.match(line):
-            plain, rows = plain + 1, rows + bool(THREE_NUMBERS.search(line))
-        if plain >= HEAD_LINES or rows >= HEAD_ROWS:
+            plain, size = plain + 1, size + len(line)
+        if plain >= HEAD_LINES or (size > HEAD_CHARACTERS and plain > 12):
             break
     return head
 
@@ -50,8 +58,8 @@ def split(line: str, delimiter: str) -> list[str]:
 
 
 def _words(cells: list[str]) -> tuple[int, bool]:
-    """How many of the first cells are not numbers, and whether most are."""
-    filled = [cell for cell in cells[:64] if cell.strip()]
+    """How many cells are not numbers, and whether most are."""
+    filled = [cell for cell in cells if cell.strip().lower() not in MISSING]
     words = sum(not NUMBER.match(cell) for cell in filled)
     return words, 2 * words < len(filled)
 
@@ -60,7 +68,8 @@ def _delimiter(lines: list[str]) -> str:
     """The one that makes rows of numbers of most of ``lines``, with the fewest words left."""
 
     def score(delimiter: str) -> tuple[int, int]:
-        rows = [_words(x) for line in lines if len(x := split(line[:2000], delimiter)) > 1]
+        ends = (split(x, delimiter) for line in lines for x in {line[:1000], line[-1000:]})
+        rows = [_words(x) for x in ends if len(x) > 1]
         return sum(is_row for _, is_row in rows), -sum(words for words, _ in rows)
 
     return max("\t;|, ", key=score)
@@ -101,7 +110,7 @@ def _marks(rows: list[list[str]], delimiter: str, given: str | None) -> tuple[st
         mixed = any(
             0 < sum(x.lstrip("-").isdigit() for x in column) < len(column) for column in columns
         )
-        if mixed or (decimal == "," and delimiter != ";"):
+        if (decimal == "," and delimiter != ";") or (mixed and delimiter == ";"):
             raise ValueError(
                 f"the {decimal!r} in {marked[0]!r} may mark decimals or thousands. Add "
                 "data.decimal=comma or data.decimal=point to say which marks decimals"
@@ -131,12 +140,17 @@ class Form:
         plain = [x for x in numeric if not COMMENT.match(x)]
         delimiter = _delimiter((plain or numeric)[-8:])
         rows = [split(line, delimiter) for line in lines]
-        found = [i for i, cells in enumerate(rows) if _words(cells)[1]]
+        found = [i for i, cells in enumerate(rows) if _words(cells[:: len(cells) // 12 + 1])[1]]
         if not (sure := [i for i in found if not COMMENT.match(lines[i])] or found):
             raise ValueError(f"it has no rows of numbers, only lines such as {lines[-1][:60]!r}")
         width = Counter(len(rows[i]) for i in sure).most_common(1)[0][0]
         named = 2 * sum(_words(rows[i][:1])[0] for i in sure) > len(sure)
-        found = sorted({*sure, *(i for i in found if named and len(rows[i]) == width)})
+        found = sorted(
+            {
+                *sure,
+                *(i for i in found if named and len(rows[i]) == width and TAG.match(rows[i][0])),
+            }
+        )
         found = [i for i in found if 2 * len(rows[i]) > width]
         found = found[_is_axis([rows[i] for i in found]) and len(found) > 1 :]
         # R writes no name above its row names.
@@ -158,21 +172,23 @@ class Form:
         """The headers that would pass for rows where another export is joined on."""
         return [x.encode() for x in self.above if _words(split(x, self.delimiter))[1]]
 
-    def other_than_a_row(self, number: int, line: str) -> str | None:
-        """What such lines are called, unless this one is a row."""
+    def other_than_a_row(self, number: int, line: str, previous: str | None) -> str | None:
+        """What such lines are called, unless this one is a row. ``previous`` is that of the last."""
         if not (cells := split(line, self.delimiter)) or not line.strip():
             return "Blank lines"
         if not line.strip('\t ,;|"'):
             return "Lines of nothing but separators"
         fits = len(cells) == self.width
-        if COMMENT.match(line) and not (self.named and fits and _words(cells)[1]):
+        if COMMENT.match(line) and not (
+            self.named and fits and TAG.match(cells[0]) and _words(cells)[1]
+        ):
             return "Comments"
         if line in self.above:
             return "Titles and headers"
-        if cells[0] in TOTALS:
+        if cells[0] in TOTALS or (previous == "Totals" and STATISTIC.match(cells[0])):
             return "Totals"
         if not any(map(NUMBER.match, cells)) and (not fits or not any(cells[1:])):
-            return "Lines of text"
+            return TEXT
         if not fits:
             raise ValueError(
                 f"it is ragged or truncated: line {number} has {len(cells)} values, "
