@@ -6,13 +6,14 @@ import platform
 
 import torch
 
-from benchmarks import accuracy, files, layers, particles, real, recordings, speed, verdicts
+from benchmarks import accuracy, files, layers, particles, passes, real, recordings, speed, verdicts
 from benchmarks.tools import markdown
 from mra_torch.core.devices import resolve_device
 
 SPEED = {
     "moments": speed.moments,
     "em": speed.against_em,
+    "passes": passes.passes,
     "methods": speed.methods,
     "images": speed.images,
     "layers": layers.layers,
@@ -33,6 +34,7 @@ ACCURACY = {
     "coverage": accuracy.coverage,
     "ribosome": accuracy.ribosome,
     "particles": particles.particles,
+    "dearest": passes.dearest,
     "scale": files.scale,
     "many_particles": particles.many_particles,
 }

@@ -1,9 +1,10 @@
 """Writing each observation's class and shift, for data of any size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mra_torch.core.devices import CPU
@@ -20,28 +21,55 @@ def as_text(value: str) -> str:
     return '"' + guard + value.replace('"', '""') + '"'
 
 
+def _cells(names: list[str]) -> np.ndarray:
+    encoded = {name: as_text(name).encode(errors="replace") for name in set(names)}
+    return np.array([encoded[name] for name in names])
+
+
+def _characters(decimals: int, values: np.ndarray) -> np.ndarray:
+    """``(width, n)`` bytes, with zeros for padding. Python's formatting would take longer than the fit."""
+    if values.dtype.kind == "S":
+        return values.view(np.uint8).reshape(len(values), -1).T
+    rest = np.rint(np.abs(values.astype(float)) * 10**decimals).astype(np.int64)
+    sign, digits = ord("-") * (values < 0), list[np.ndarray]()
+    while len(digits) <= decimals or rest.any():
+        shown, higher = (rest > 0) | (len(digits) <= decimals), rest // 10
+        digits.append((rest - 10 * higher + ord("0")) * shown)
+        rest = higher
+    digits[decimals:decimals] = [np.full(len(values), ord("."))] * bool(decimals)
+    return np.array([sign, *digits[::-1]], np.uint8)
+
+
+def _lines(columns: Iterable[tuple[int, np.ndarray]]) -> bytes:
+    cells = [_characters(*column) for column in columns]
+    comma = np.full_like(cells[0][:1], ord(","))
+    table = np.concatenate([x for cell in cells for x in (cell, comma)])
+    table[-1] = ord("\n")
+    return table.T.tobytes().replace(b"\0", b"")
+
+
 def _columns(
     found: Assignment, start: int, origins: list[str] | None, decisions: dict[str, str]
-) -> dict[str, tuple[str, Any]]:
-    """By heading: the format and the values."""
-    rows = range(start, start + len(found.labels))
-    columns: dict[str, tuple[str, Any]] = {
-        "row": ("%d", rows),
-        "label": ("%d", found.labels.tolist()),
+) -> dict[str, tuple[int, Any]]:
+    """By heading: the decimals and the values."""
+    rows = np.arange(start, start + len(found.labels))
+    columns: dict[str, tuple[int, Any]] = {
+        "row": (0, rows),
+        "label": (0, found.labels.numpy()),
     }
-    shifts = ("%.4f" if found.shifts.is_floating_point() else "%d", found.shifts.tolist())
+    shifts = (4 if found.shifts.is_floating_point() else 0, found.shifts.numpy())
     if found.offsets is None:
         columns["shift"] = shifts
     else:
-        y, x = found.offsets.T.tolist()
-        columns |= {"angle": shifts, "offset_y": ("%.2f", y), "offset_x": ("%.2f", x)}
-    columns["probability"] = ("%.4f", (found.probabilities.amax(1) * (found.labels >= 0)).tolist())
+        y, x = found.offsets.T.numpy()
+        columns |= {"angle": shifts, "offset_y": (2, y), "offset_x": (2, x)}
+    columns["probability"] = (4, (found.probabilities.amax(1) * (found.labels >= 0)).numpy())
     if origins is not None:
-        columns["source"] = ("%s", map(as_text, origins))
+        columns["source"] = (0, _cells(origins))
     if decisions.get("gain", "equal") != "equal":
-        columns["gain"] = ("%.4f", found.gains.tolist())
+        columns["gain"] = (4, found.gains.numpy())
     if decisions.get("mirror") == "together":
-        columns["mirrored"] = ("%d", found.mirrored.tolist())
+        columns["mirrored"] = (0, found.mirrored.numpy())
     return columns
 
 
@@ -58,15 +86,14 @@ def write_assignments(
     classified = getattr(source, "classified", None)
     with (
         atomic(folder / "assignments.csv") as path,
-        path.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        path.open("wb") as file,
     ):
         for found in result.assignments(source, device):
             found = moved(found, CPU)
             origins = source.origins(done, done + len(found.labels))
             columns = _columns(found, done, origins, result.decisions)
-            formats, values = zip(*columns.values(), strict=True)
-            file.write("" if done else ",".join(columns) + "\n")
-            file.write("".join(map((",".join(formats) + "\n").__mod__, zip(*values, strict=True))))
+            file.write(b"" if done else ",".join(columns).encode() + b"\n")
+            file.write(_lines(columns.values()))
             counts += torch.bincount(found.labels + 1, minlength=len(counts))
             kept += [found] if classified else []
             done += len(found.labels)

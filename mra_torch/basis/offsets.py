@@ -32,7 +32,7 @@ REACH = 2.7  # deviations of the offsets, which hold 97% of them
 MOST_STEPS = 7  # from the centre to that reach; about 180 places
 # An empty pick should stay at the centre. Counted in full it would hold faint junk there too, which
 # then could not gather in a class. Tuned.
-EMPTY_SHARE = 0.3
+EMPTY_SHARE = 0.1
 
 
 class Screen:

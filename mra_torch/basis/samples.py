@@ -17,7 +17,7 @@ from mra_torch.metrics.signals import rho
 from mra_torch.model import Batch, Mask, Model, Operator
 
 # Enough rows to settle the units; the model fits whatever mean and scale are left.
-CALIBRATION_ROWS = 2048
+CALIBRATION_ROWS, CALIBRATION_VALUES = 2048, 1 << 21
 LOUDEST_CLASS = 40  # times the junk threshold: about 30 times the amplitude of the other rows
 
 
@@ -66,14 +66,14 @@ class SampleBasis(Basis):
     @classmethod
     def fit(cls, sample: Tensor, name: str, keep_junk: bool, gaps: bool) -> "SampleBasis":
         """The basis in which the usable rows of a random ``sample`` have unit variance."""
-        found = []
-        for part in sample.split(CALIBRATION_ROWS):
+        found, wanted = [], min(CALIBRATION_ROWS, max(CALIBRATION_VALUES // sample[0].numel(), 128))
+        for part in sample.split(wanted):
             rows = as_channels(part).double()
             if gaps and rows.sum().isnan():
                 rows = _filled(_whole_gaps(rows, sample.is_complex()))
             spread = (rows.amax(2) - rows.amin(2)).sum(1)
             found.append(rows[(spread > 0) & (spread < math.inf)])
-            if sum(map(len, found)) > CALIBRATION_ROWS // 2:
+            if sum(map(len, found)) > wanted // 2:
                 break
         rows = torch.cat(found)
         if not len(rows):

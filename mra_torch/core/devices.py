@@ -40,15 +40,24 @@ def full_precision() -> Iterator[None]:
     TF32 keeps 10 bits, which is less than the statistical error of a large data set.
     """
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision in ("tf32", "bf16")]
-    for backend, _ in reduced:
-        backend.fp32_precision = "ieee"
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        old_style = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The caller has used only the newer settings.
+        old_style = "highest"
+    if reduced := bool({"tf32", "bf16"} & set(before)):
+        # This sets both styles. cuBLAS refuses to run while they disagree.
+        torch.set_float32_matmul_precision("highest")
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
     finally:
-        for backend, precision in reduced:
-            backend.fp32_precision = precision
+        if reduced:
+            torch.set_float32_matmul_precision(old_style)
+            for backend, precision in zip(backends, before, strict=True):
+                backend.fp32_precision = "none"  # which follows the global setting
+                if backend.fp32_precision != precision:
+                    backend.fp32_precision = precision
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fft import fft, irfft, rfft
 
-from mra_torch.core.shifts import degrees_of_freedom
+from mra_torch.core.shifts import degrees_of_freedom, real_irfft
 
 # On a CPU, an FFT whose length has a large prime factor is 8 times slower. Up to this many
 # frequencies a matrix product beats it.
@@ -74,7 +74,7 @@ def samples_of(coefficients: Tensor, d: int) -> Tensor:
     """The inverse of `half_spectrum`, for rows of ``d`` samples."""
     real, frequencies = coefficients.real, coefficients.shape[-1]
     if not _by_matrix(real, d, frequencies):
-        return transform(irfft, coefficients, n=d, norm="ortho")
+        return transform(real_irfft, coefficients, n=d, norm="ortho")
     counted = coefficients * degrees_of_freedom(d, real.device).to(real.dtype)
     return torch.view_as_real(counted).flatten(-2) @ _matrix(d, frequencies, real.dtype, d**-0.5).T
 

@@ -29,6 +29,13 @@ def nearest_sample(elements: Tensor, size: int, d: int) -> Tensor:
     return (2 * d * elements + size) // (2 * size) % d
 
 
+def real_irfft(coefficients: Tensor, n: int, norm: str | None = None) -> Tensor:
+    """``irfft`` without the imaginary parts at frequencies 0 and n/2, which only a CPU is sure to ignore."""
+    frequency = torch.arange(coefficients.shape[-1], device=coefficients.device)
+    imag = coefficients.imag * ((frequency > 0) & (2 * frequency != n))
+    return torch.fft.irfft(torch.complex(coefficients.real, imag), n=n, norm=norm)
+
+
 def shift(signals: Tensor, shifts: Tensor) -> Tensor:
     """``R(l) θ``: roll each signal ``(..., d)`` by its own shift ``(...)``; axes broadcast.
 
@@ -37,7 +44,7 @@ def shift(signals: Tensor, shifts: Tensor) -> Tensor:
     d = signals.shape[-1]
     if shifts.is_floating_point():
         spectrum = rfft(signals)
-        return irfft(spectrum * phases(shifts, d).to(spectrum.dtype), n=d)
+        return real_irfft(spectrum * phases(shifts, d).to(spectrum.dtype), n=d)
     source = (torch.arange(d, device=signals.device) - shifts[..., None]) % d
     signals, source = torch.broadcast_tensors(signals, source)
     return signals.gather(-1, source)

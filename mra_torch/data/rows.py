@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
 # If a smaller share of the rows has gaps, the sample leaves them out: masks are slower, and hide
 # the fine colour of the noise. So few rows can hardly be a class that the tests must see.
 FEW_GAPS = 0.005
+THINNING = 8  # The fit to so small a share is one Newton step from the fit to all.
 
 
 def sample_size(source: Source) -> int:
@@ -44,6 +45,10 @@ class Rows:
         """``function(batches, *arguments)``, added up over all who hold rows."""
         return function([self.sample], *arguments)
 
+    def thinned(self) -> "Rows | None":
+        """About one in ``THINNING``, if those are no fewer than the sample."""
+        return None
+
 
 def _pass(shard: Shard, reading: tuple[Any, ...], function: Callable[..., T], *rest: Any) -> T:
     return function(shard.batches(*reading), *rest)
@@ -57,6 +62,7 @@ class SourceRows(Rows):
     sample_census: Tensor
     ranks: Ranks
     reading: tuple[SampleBasis, torch.dtype, bool]  # the arguments of `Shard.batches`
+    every: int = 1  # It stands for one in so many of the rows.
 
     @classmethod
     def of(
@@ -77,12 +83,16 @@ class SourceRows(Rows):
 
     @property
     def count(self) -> int:
-        return round(int(self.sample_census[0]) / self._sampled)
+        return round(int(self.sample_census[0]) / self._sampled / self.every)
 
     def total(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._sampled == self.ranks.size == 1:
             return function(self.sampled, *arguments)
-        return self.ranks.total(_pass, self.reading, function, *arguments)
+        return self.ranks.total(_pass, (*self.reading, self.every), function, *arguments)
+
+    def thinned(self) -> "Rows | None":
+        enough = self.count >= THINNING * int(self.sample_census[0])
+        return replace(self, every=self.every * THINNING) if enough else None
 
     def census(self) -> Tensor:
         """How many rows have each fault code."""

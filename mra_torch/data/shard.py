@@ -24,6 +24,7 @@ T = TypeVar("T", Tensor, Picks)
 # Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
 # process of any size of data well under 1 GB.
 CPU_CACHE_BYTES = 1 << 28
+RUN = 30  # rows, of which every class has as many if 2, 3, 5 or 6 take turns
 GPU_CACHE_SHARE = 0.6  # of the free memory; the rest is for a pass's temporaries
 
 
@@ -33,6 +34,19 @@ def usable(basis: SampleBasis, chunk: Tensor, dtype: torch.dtype) -> tuple[Batch
     counts = torch.bincount(faults, minlength=1 + len(FAULTS))
     batch = batch if int(counts[0]) == len(chunk) else batch[faults == 0]
     return replace(batch, coefficients=batch.coefficients.to(dtype)), counts
+
+
+def _thinned(chunks: Iterator[Tensor], every: int) -> Iterator[Tensor]:
+    """Short runs, which keep the mix of rows that are sorted, and of those that take turns."""
+    done, some = 0, []
+    for chunk in chunks:
+        runs = torch.arange(done, done := done + len(chunk), device=chunk.device) // RUN
+        some.append(chunk[runs % every == 0])
+        if len(some) >= every and any(map(len, some)):
+            yield torch.cat(some)
+            some = []
+    if any(map(len, some)):
+        yield torch.cat(some)
 
 
 class Shard:
@@ -50,42 +64,46 @@ class Shard:
         self.part, self.parts = part, parts
         self.chunk_size = chunk_rows(2 * math.prod(source.shape[1:]), device)
         self.kept: Any = None  # what one request leaves on this rank for later ones
-        self._cache: list[Batch] | None = None
+        self._caches: dict[int, list[Batch]] = {}  # by `every`
         self._counts: Tensor | None = None
 
-    def chunks(self) -> Iterator[Tensor]:
-        """The observations, on the device."""
-        return self._fed(self.source.chunks(self.chunk_size, self.part, self.parts))
+    def chunks(self, every: int = 1) -> Iterator[Tensor]:
+        """The observations, or one in ``every``, on the device."""
+        chunks = self.source.chunks(self.chunk_size, self.part, self.parts)
+        return self._fed(chunks if every == 1 else _thinned(chunks, every), every)
 
     def picks(self, size: int) -> Iterator[Picks]:
         return self._fed(self.source.picks(size, self.part, self.parts))
 
-    def _fed(self, chunks: Iterator[T]) -> Iterator[T]:
+    def _fed(self, chunks: Iterator[T], every: int = 1) -> Iterator[T]:
         done = 0
         for chunk in feed(chunks, self.device):
             yield chunk
-            done += len(chunk)
+            done += len(chunk) * every
             PULSE.beat()
             self.on_read(min(1.0, done * self.parts / len(self.source)))
 
-    def batches(self, basis: SampleBasis, dtype: torch.dtype, keep: bool) -> Iterator[Batch]:
+    def batches(
+        self, basis: SampleBasis, dtype: torch.dtype, keep: bool, every: int = 1
+    ) -> Iterator[Batch]:
         """The usable rows; ``keep`` caches them if they fit."""
-        if self._cache is not None:
-            for batch in self._cache:
+        if every in self._caches:
+            for batch in self._caches[every]:
                 yield batch
                 PULSE.beat()
             return
         device = self.device
         room = GPU_CACHE_SHARE * free_memory(device) if device.type == "cuda" else CPU_CACHE_BYTES
-        values = math.prod(self.source.shape) * (1 + self.source.is_complex) / self.parts
+        values = math.prod(self.source.shape) * (1 + self.source.is_complex) / self.parts / every
         keep = keep and values * dtype.itemsize / 2 <= room
         kept, counts = [], torch.zeros(1 + len(FAULTS), dtype=torch.int64, device=device)
-        for chunk in self.chunks():
+        for chunk in self.chunks(every):
             batch, found = usable(basis, chunk, dtype)
             counts += found
             kept += (parts := by_completeness(batch)) * keep
             yield from parts
-        self._cache, self._counts = kept if keep else None, counts
+        self._caches |= {every: kept} if keep else {}
+        self._counts = counts if every == 1 else self._counts
 
     def census(self, basis: SampleBasis, dtype: torch.dtype, keep: bool) -> Tensor:
         """How many rows have each fault code. It reads them only if no pass has."""

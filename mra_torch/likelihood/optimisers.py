@@ -18,6 +18,8 @@ FEW_ROWS = 200  # per class. Tuned.
 FAR = 0.5  # nats per row: no quadratic describes a step that gains more
 PLATEAU_PASSES = 8  # If so many gain under a nat in all, nothing more is to be learnt. Tuned.
 MOST_PRIORS = 6  # Two priors that are as good as each other can take turns for ever.
+# Of the variance. A correction of this size, halved, leaves the error within 5% of the maximum's.
+LEFT_OVER = 0.4
 PRIOR_MATTERS = 0.01  # the median shrinkage above which learning the prior again can move the fit
 
 
@@ -73,6 +75,28 @@ def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) 
     return fit
 
 
+def by_one_pass(rough: Fit, some: Rows, rows: Rows, seed: int, report: Report) -> Fit:
+    """One Newton step on all rows, from the ``rough`` fit to ``some`` of them.
+
+    Those check the step: it has converged if their gradient changes along it as foreseen.
+    """
+    model = rough.model
+    fit = Fit.around(model, rows.total(statistics, model), rows.sample, seed)
+    report(model, float(fit.stats.log_likelihood) / fit.count)
+    fit = _refreshed(replace(fit, last_step=fit.covariance @ fit.gradient), False, rows, seed)
+    step = fit.covariance @ fit.gradient
+    if newton.trusted_share(model, step) < 1:
+        return replace(fit, last_step=None)
+    moved = parameters.stepped(model, step)
+    change = parameters.gradient(moved, some.total(statistics, moved))
+    change -= parameters.gradient(model, rough.stats)
+    left = fit.gradient + change * (fit.count / rough.count) - fit.precision * step
+    correction = fit.covariance @ left
+    converged = float(left @ correction) < LEFT_OVER * (fit.effective_parameters + 10)
+    # Both the information and the check are sampled, and about equally well.
+    return replace(fit, converged=converged, last_step=step + correction / 2)
+
+
 def _by_fast_em(
     start: Model, rows: Rows, passes: int, seed: int, report: Report
 ) -> tuple[Fit, int]:
@@ -96,7 +120,7 @@ def _refreshed(fit: Fit, stale: bool, rows: Rows, seed: int) -> Fit:
     """With its prior learnt again, and its grid and information too if they are ``stale``."""
     share = (1 - fit.shrinkage).clamp_min(1e-6)  # of the posterior precision, from the data
     # Where the prior is all there is, the estimate has been shrunk beyond recall.
-    estimate, variance = fit.model.signals / share.clamp_min(0.02), fit.variance / share
+    estimate, variance = fit.estimate.signals / share.clamp_min(0.02), fit.variance / share
     if stale:
         model = fit.model.regridded()
         stats = fit.stats if model is fit.model else rows.total(statistics, model)

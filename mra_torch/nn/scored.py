@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, rfft
+from torch.fft import rfft
 from torch.nn.functional import pad
 
 from mra_torch.assumptions.reflections import reflect
+from mra_torch.core.shifts import real_irfft
 
 
 class Scored(NamedTuple):
@@ -39,7 +40,7 @@ class Scored(NamedTuple):
         """``(n, C, length)``: the rows without their noise, and what lies beyond their ends."""
         variants = torch.stack([self._reflected(rfft(self.signals), x) for x in self.elements], 1)
         turns = self._turns(self.posterior * self.gains)
-        clean = irfft((variants * turns).sum((1, 2)), n=self.signals.shape[-1])
+        clean = real_irfft((variants * turns).sum((1, 2)), n=self.signals.shape[-1])
         if not baseline:
             return clean
         left = (self.rows - clean[..., : self.rows.shape[-1]]) * self.present
@@ -52,4 +53,4 @@ class Scored(NamedTuple):
             rows = pad(rows, extra).where(pad(self.present, extra), filling)
         back = rfft(rows)[:, None] * self._turns(self.posterior.sum(1)).conj()
         aligned = torch.stack([*map(self._reflected, back.unbind(1), self.elements)]).sum(0)
-        return irfft(aligned, n=self.signals.shape[-1])
+        return real_irfft(aligned, n=self.signals.shape[-1])

@@ -14,7 +14,9 @@ class Progress:
 
     stage: str
     step: int  # counts on through all stages
-    result: Result | None = None  # the estimate so far; None while rows are being read
+    result: Result | None = (
+        None  # the estimate so far; None while rows are read or spare classes compete
+    )
     objective: float | None = None  # per row, higher is better; each stage has its own
     stage_finished: bool = False
     read: float | None = None  # the share of the rows that the current pass has read
@@ -40,6 +42,8 @@ class Monitor:
             if model.num_classes <= self.most:
                 self._step += 1
                 callback(Progress(stage, self._step, describe(model), objective, objective is None))
+            else:
+                callback(Progress(stage, self._step, objective=objective))
 
         return report
 

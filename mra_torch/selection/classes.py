@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.fft import irfft
 
 from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.together import relaxed
+from mra_torch.core.shifts import real_irfft
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
@@ -57,7 +57,7 @@ def _separations(fit: Fit, any_gain: bool = False) -> Tensor:
     """For each pair of classes, their squared distance over its sampling variance."""
     model, count = fit.estimate, fit.model.num_classes
     variants = model.reflections.variants(model.signals, model.d, model.row_length)
-    signals = irfft(variants * model.noise.whitening, n=model.d, norm="ortho")
+    signals = real_irfft(variants * model.noise.whitening, n=model.d, norm="ortho")
     signals = signals.unflatten(0, (len(model), -1))
     variances = (fit.variance * model.noise.precision).sum((1, 2))
     if any_gain:
@@ -75,7 +75,9 @@ def _suspect(fit: Fit) -> tuple[int, int] | None:
     """The class that is least surely distinct from another, and that other."""
     model, count, ratios = fit.model, fit.model.num_classes, _separations(fit)
     first, second = divmod(int(ratios.argmin()), len(model))
-    if not float(ratios.min()) < SUSPECT:
+    # Halving a class along its rows' loudest noise parts long rows by much less.
+    rows = fit.count * float(model.weights[first] + model.weights[second])
+    if not float(ratios.min()) < min(SUSPECT, 4 * (1 + (rows / model.dimension) ** 0.5) ** 2):
         return None
     lighter = second < count and bool(model.weights[second] < model.weights[first])
     return (second, first) if lighter else (first, second)

@@ -104,7 +104,7 @@ class Flaws:
 
 
 def uniform(like: Tensor, random: torch.Generator) -> Tensor:
-    return torch.rand(like.shape, generator=random, device=like.device)
+    return torch.rand(like.shape, generator=random, device=random.device).to(like.device)
 
 
 def colour(noise: Tensor, correlation: float) -> Tensor:

@@ -80,8 +80,8 @@ def simulate_images(
     check_memory(f"Simulating {n:,} images", 4.0 * n * size**2, device, "Lower n.")
     sigma = float(views.square().mean() / check_range("snr", snr, 1e-9)) ** 0.5
     correlation = check_range("noise_correlation", noise_correlation, -0.999, 0.999)
-    random = generator(seed, 8, device=device)
-    draws = torch.rand(5, n, generator=random, dtype=torch.float64, device=device)
+    random = generator(seed, 8)
+    draws = torch.rand(5, n, generator=random, dtype=torch.float64, device=CPU).to(device)
     edges = check_weights(weights, len(views)).cumsum(0)[:-1].to(device)
     labels = torch.bucketize(draws[0], edges, right=True)
     angles, offsets = 360 * draws[1], (2 * draws[2:4].T - 1) * check_range("max_offset", max_offset)

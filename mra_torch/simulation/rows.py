@@ -77,8 +77,10 @@ class Simulation(Source):
         if signals.is_complex():
             signals = torch.cat([signals.real, signals.imag], 1)
         n, d = min(self.block_rows, len(self) - number * self.block_rows), self.shape[-1]
-        random = generator(self.seed, number, device=device)
-        draws = torch.rand(4, n, generator=random, dtype=torch.float64, device=device)
+        random = generator(self.seed, number)
+        draws = torch.rand(4, n, generator=random, dtype=torch.float64, device=random.device).to(
+            device
+        )
         labels = torch.bucketize(draws[0], self.weights.cumsum(0)[:-1].to(device), right=True)
         shifts = flaws.shifts(draws[1], d, generator(self.seed, -2))
         signals = flaws.extended(signals)
@@ -87,7 +89,7 @@ class Simulation(Source):
         else:
             rows = signals.repeat(1, 1, 2).unfold(-1, d, 1)[labels, :, -shifts % signals.shape[-1]]
         gains, mirrored = torch.ones_like(rows[:, 0, 0]), torch.zeros_like(labels, dtype=torch.bool)
-        later = generator(self.seed, number, 1, device=device)  # so that no flaw changes another
+        later = generator(self.seed, number, 1)  # so that no flaw changes another
         if flaws.gain_spread or flaws.negated:
             spread = flaws.gain_spread
             gains = (spread * (normal((n,), later, device) - spread / 2)).exp()

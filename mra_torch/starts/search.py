@@ -24,11 +24,23 @@ MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
 SEED_DISTANCE = 2.5
 FEW_CLASSES = 6  # With more, a pilot has too few rows of each to show two close signals in one.
 FEWEST_ROWS = 3.5  # with the half that a class's weight is given
+ONE_BY_ONE = 8  # So many spare classes are weighed anew after each is dropped.
 RARE = 150  # The worst row in this many may belong to a class of under 1%.
 
 
 def _extra_classes(num_classes: int) -> int:
     return max(2, num_classes // 2)
+
+
+def _unrelated(merits: Tensor, heirs: Tensor, excess: int) -> list[int]:
+    """The class to drop next; or of a large ``excess``, up to half, of which none is another's heir."""
+    heir, dropped = heirs.tolist(), list[int]()
+    for k in merits.argsort(descending=True, stable=True)[
+        : excess // 2 if excess > ONE_BY_ONE else 1
+    ].tolist():
+        if not any(heir[k] in (j, heir[j]) or heir[j] == k for j in dropped):
+            dropped.append(k)
+    return dropped
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ class Search:
         return model.weights[: model.num_classes] * len(self.pilot) < least
 
     def prune(self, model: Model, num_classes: int) -> Model:
-        """Drop the classes whose rows the others explain best, one at a time."""
+        """Drop the classes whose rows the others explain best."""
         density = Likelihood(model).by_class(self.pilot) / model.weights
         while model.num_classes > num_classes:
             # Row j holds the weights without class j, which two EM steps hand to its neighbours.
@@ -96,9 +108,14 @@ class Search:
             for _ in range(2):
                 weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
             left = (density @ weights.T).log().sum(0)
-            dropped = int(left.masked_fill(self._starved(model), math.inf).argmax())
-            kept = [k for k in range(len(model)) if k != dropped]
-            model = replace(model, weights=weights[dropped].clamp_min(1e-9)).select(kept)
+            left, changes = (
+                left.masked_fill(self._starved(model), math.inf),
+                weights - model.weights,
+            )
+            dropped = _unrelated(left, changes.argmax(1), model.num_classes - num_classes)
+            kept = [k for k in range(len(model)) if k not in dropped]
+            weights = model.weights + changes[dropped].sum(0)
+            model = replace(model, weights=weights.clamp_min(1e-9)).select(kept)
             density = density[:, kept]
         return model
 

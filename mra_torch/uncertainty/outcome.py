@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.fft import irfft
 
-from mra_torch.core.shifts import degrees_of_freedom, phases
+from mra_torch.core.shifts import degrees_of_freedom, phases, real_irfft
 from mra_torch.core.tensors import power
 from mra_torch.model import Batch, Model
 from mra_torch.uncertainty.misfit import Misfit, misfit_of
@@ -69,7 +68,9 @@ class Errors:
     def by_sample(self, d: int) -> Tensor:
         """``(K, C, d)`` variances."""
         flat = (self.diagonal * degrees_of_freedom(d, self.diagonal.device)).sum(2, True) / d
-        return flat + torch.stack([irfft(x, n=d, norm="ortho").square().sum(0) for x in self.modes])
+        return flat + torch.stack(
+            [real_irfft(x, n=d, norm="ortho").square().sum(0) for x in self.modes]
+        )
 
     def inflated(self, factor: float) -> "Errors":
         """With every variance multiplied by ``factor``."""

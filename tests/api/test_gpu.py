@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from conftest import ROOT
 from helpers import error
 
 import mra_torch as mra
 from mra_torch.api.checks import METHODS
 
 pytestmark = pytest.mark.gpu
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +32,22 @@ def test_moments(compile):
     )
 
 
+def test_a_seed_simulates_the_same_data():
+    signals, flaws = torch.randn(2, 20), {"fractional": True, "spikes": 0.01, "baseline": 1}
+    rows = [mra.simulate(x, 500, 1.0, **flaws).observations for x in (signals, signals.cuda())]
+    assert torch.allclose(rows[0], rows[1].cpu(), atol=1e-3)
+
+
+@pytest.mark.parametrize("launch", [(), TORCHRUN])
+def test_train_alone_and_over_nccl(python, launch):
+    done = python(*launch, ROOT / "train.py", "device=cuda", "data.d=32", "data.n=1e6")
+    assert "Verdict:         ok" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("d", [19, 20])
 @pytest.mark.parametrize("method", METHODS)
-def test_recover(method):
-    rows = mra.simulate(torch.randn(2, 19), 100_000, 0.6, [2, 1]).observations
+def test_recover(method, d):
+    rows = mra.simulate(torch.randn(2, d), 100_000, 0.6, [2, 1]).observations
     expected, found = (
         mra.recover(rows.double(), 2, method=method),
         mra.recover(rows.cuda(), 2, method=method),

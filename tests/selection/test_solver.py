@@ -5,7 +5,7 @@ import mra_torch as mra
 from mra_torch.assumptions.noise import null_model
 from mra_torch.assumptions.options import Options, Settings
 from mra_torch.assumptions.together import relaxed
-from mra_torch.data.rows import Rows
+from mra_torch.data.rows import Rows, SourceRows
 from mra_torch.model import CTF, Batch, Mask
 from mra_torch.selection.classes import by_likelihood
 from mra_torch.selection.solver import Solver
@@ -44,3 +44,27 @@ def test_an_assumption_that_a_later_revision_makes_needless_is_taken_back():
     result = mra.recover(mra.simulate(signals, 3000, 0.5).observations, 1, start=start)
     assert relaxed(start.model) > {"shifts", "noise", "row_noise"}
     assert relaxed(result.model) == {"prior"}
+
+
+@pytest.mark.parametrize("order", ["sorted", "in turns"])
+def test_many_rows_are_read_once_and_lose_no_accuracy(monkeypatch, order):
+    signals = torch.randn(2, 24)
+    sample = mra.simulate(signals, 100_000, 1.2)
+    ranked = sample.labels.argsort()
+    rows = sample.observations[ranked if order == "sorted" else ranked.view(2, -1).T.flatten()]
+    converged = mra.recover(rows, 2)
+    monkeypatch.setattr("mra_torch.data.rows.SAMPLE_ROWS", 10_000)
+    total, full = SourceRows.total, []
+    monkeypatch.setattr(
+        SourceRows, "total", lambda x, *rest: (full.append(x.every == 1), total(x, *rest))[1]
+    )
+    quick = mra.recover(rows, 2)
+    assert sum(full) == 1 < len(full)
+    assert quick.count == len(rows)
+    assert mra.match(quick.signals, converged.signals).error < 0.5 * converged.predicted_error
+
+
+def test_many_classes_are_all_found():
+    signals = torch.randn(36, 32)
+    result = mra.recover(mra.simulate(signals, 6000, 0.5).observations, 36)
+    assert mra.match(result.signals, signals).error < 1.2 * 0.5 * (36 / 6000) ** 0.5

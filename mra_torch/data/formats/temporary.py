@@ -61,6 +61,6 @@ def stacked(blocks: Iterator[np.ndarray]) -> Stored:
 
     def opened(path: Path) -> Stored:
         shape = (path.stat().st_size // (8 * width), width)
-        return Stored(shape, lambda where: np.memmap(path, float, "c", 0, shape)[where])
+        return Stored(shape, lambda where: np.memmap(path, float, "r", 0, shape)[where])
 
     return spilled((np.ascontiguousarray(x) for x in chain(first, blocks) if len(x)), opened)
