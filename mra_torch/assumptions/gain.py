@@ -129,14 +129,16 @@ class EqualGain(Assumption):
 
 def _score(model: Model, rows: Batch) -> tuple[float, float]:
     """At equal gains: a first estimate of their variance, and its score in deviations."""
-    likelihood, scores, information = Likelihood(model), [], 0.0
+    likelihood, scores, information, bias = Likelihood(model), [], 0.0, 0.0
     for terms in map(likelihood.terms, likelihood.chunks([rows])):
         energy = terms.energy.to(terms.cross)
-        excess, posterior = (terms.cross - energy).square_(), likelihood.e_step(terms)
+        excess, posterior = terms.cross - energy, likelihood.e_step(terms)
+        bias += float((posterior.first * excess).sum()) / len(rows)
         expected = (posterior.responsibilities * energy).sum((1, 2))
-        scores.append((posterior.first * excess).sum((1, 2)) - expected)
+        scores.append((posterior.first * excess.square_()).sum((1, 2)) - expected)
         information += float(expected.double().square().sum())
-    score = torch.cat(scores).double()
+    # A prior shrinks the signals, which long rows all show as the same excess.
+    score = torch.cat(scores).double() - bias**2
     total = float(score.sum())
     return total / (information + 1e-300), total / (float(score.norm()) + 1e-300)
 

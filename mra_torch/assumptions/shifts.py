@@ -12,7 +12,7 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
-from mra_torch.core.fourier import fast_length, half_spectrum, samples_of
+from mra_torch.core.fourier import correlator, fast_length, half_spectrum, samples_of
 from mra_torch.core.tensors import power
 from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import statistics
@@ -27,6 +27,7 @@ SPACING = 1.5
 # of the power in a search, 0.03% in a test, and changes an average by under 1e-5 in a fit.
 SEARCH_POINTS, TEST_POINTS, FIT_POINTS = 28, 100, 800
 MAX_POINTS = 1 << 17  # 16 rows of one class then take 16 MB
+PEAK_ROWS, REFERENCES, FINER = 52, 4, 4  # A dozen matches at whole lags of four are significant.
 WRAP_TRIPLES, BLOCK_VALUES = 8192, 1 << 19  # so that a block of the test stays in cache
 
 
@@ -154,6 +155,21 @@ def triples_wrap_around(sample: Tensor, null: Model, seed: int) -> bool:
     return False
 
 
+def peaks_are_whole(sample: Tensor, null: Model) -> bool:
+    """Whether rows that match one of a few others do so at whole lags more often than chance has it.
+
+    Long rows show this in a few dozen, while each of their triples is too faint to be seen.
+    """
+    whitened = sample[:PEAK_ROWS] * null.noise.with_means(False).whitening.to(sample.real.dtype)
+    whitened[..., -1] = 0
+    correlate = correlator(whitened[:REFERENCES], FINER * null.d)
+    found = [correlate(rows).flatten(1) for rows in whitened[REFERENCES:].split(4)]
+    heights, places = torch.cat([x / x.std(1, keepdim=True) for x in found]).max(1)
+    clear = heights > math.sqrt(2 * math.log(REFERENCES * FINER * null.d)) + 0.5
+    excess = ((places % FINER == 0).float() - 1 / FINER) @ clear.float()
+    return bool(excess > SIGNIFICANT * (clear.sum() * (FINER - 1)).sqrt() / FINER)
+
+
 class WholeShifts(Assumption):
     option, parts = "shifts", (FractionalShifts,)
     words: ClassVar = {"whole": "whole shifts", "fractional": "fractional shifts"}
@@ -172,6 +188,9 @@ class WholeShifts(Assumption):
     def _wraps_around(self, sample: Tensor) -> bool:
         if self.choice != "auto" or self._distribution.uneven:
             return self.choice == "whole"
+        long = 8 * self.null.d > WRAP_TRIPLES and len(sample) >= PEAK_ROWS
+        if long and peaks_are_whole(sample, self.null):
+            return True
         return triples_wrap_around(sample, self.null, self.seed)
 
     @cached_property

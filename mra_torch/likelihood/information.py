@@ -190,7 +190,8 @@ def width_for(model: Model, count: float) -> int:
     """Of the dense block, for a data set of ``count`` rows."""
     snr = float(model.row_snr[: model.num_classes].min())
     if snr > CERTAIN_SNR and model.row_length == model.d:  # It must not cost many of their passes.
-        return min(max(int(count / 8), DENSE_FEWEST), DENSE_ALIGNED)
+        short = min(count / model.dimension, 1)  # It holds next to nothing of a long row.
+        return min(max(int(count / 8 * short), DENSE_FEWEST), DENSE_ALIGNED)
     return DENSE_ALIGNED if snr > ALIGNABLE_SNR else DENSE_UNALIGNED
 
 

@@ -17,6 +17,7 @@ from mra_torch.starts.search import Search
 
 # The search begins with this many rows per class: fewer, the longer they are. Tuned.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
+LONG_PILOT_VALUES = 1 << 20
 # Its cost grows as the square of the classes, so many share this many rows, or have so many each.
 CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
@@ -28,7 +29,10 @@ MOST_PILOTS, WARM_SHARE = 16, 1 / 8
 
 
 def pilot_size(null: Model, num_classes: int) -> int:
-    per_class = max(PILOT_VALUES // int(null.dimension), FEWEST_PILOT_ROWS)
+    size = int(null.dimension)
+    per_class = max(
+        PILOT_VALUES // size, min(FEWEST_PILOT_ROWS, LONG_PILOT_VALUES // size), CROWDED_ROWS
+    )
     crowded = max(CROWDED_PILOT // num_classes, CROWDED_ROWS)
     return min(per_class, MOST_PILOT_ROWS, crowded) * max(num_classes, 2)
 

@@ -4,6 +4,7 @@ import torch
 import mra_torch as mra
 from mra_torch.assumptions.noise import null_model
 from mra_torch.assumptions.options import Options, Settings
+from mra_torch.assumptions.shifts import peaks_are_whole
 from mra_torch.assumptions.together import relaxed
 from mra_torch.data.rows import Rows, SourceRows
 from mra_torch.model import CTF, Batch, Mask
@@ -68,3 +69,10 @@ def test_many_classes_are_all_found():
     signals = torch.randn(36, 32)
     result = mra.recover(mra.simulate(signals, 6000, 0.5).observations, 36)
     assert mra.match(result.signals, signals).error < 1.2 * 0.5 * (36 / 6000) ** 0.5
+
+
+@pytest.mark.parametrize("fractional", [False, True])
+def test_long_rows_show_whole_shifts_by_their_peaks(fractional):
+    rows = mra.simulate(torch.randn(2, 1, 3000), 60, 2.0, fractional=fractional).observations
+    spectra = torch.fft.rfft(rows, norm="ortho")
+    assert peaks_are_whole(spectra, null_model(Batch(spectra), 3000)) != fractional
