@@ -1,7 +1,7 @@
 """One rank's share of a source, as batches on its device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from mra_torch.model import Batch
 from mra_torch.model.mask import by_completeness
 
 T = TypeVar("T", Tensor, Picks)
+S = TypeVar("S", bound=Sized)
 
 # Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
 # process of any size of data well under 1 GB.
@@ -76,8 +77,12 @@ class Shard:
         return self._fed(self.source.picks(size, self.part, self.parts))
 
     def _fed(self, chunks: Iterator[T], every: int = 1) -> Iterator[T]:
+        return self._told(feed(chunks, self.device), every)
+
+    def _told(self, chunks: Iterable[S], every: int) -> Iterator[S]:
+        """With word of the progress after each."""
         done = 0
-        for chunk in feed(chunks, self.device):
+        for chunk in chunks:
             yield chunk
             done += len(chunk) * every
             PULSE.beat()
@@ -88,9 +93,7 @@ class Shard:
     ) -> Iterator[Batch]:
         """The usable rows; ``keep`` caches them if they fit."""
         if every in self._caches:
-            for batch in self._caches[every]:
-                yield batch
-                PULSE.beat()
+            yield from self._told(self._caches[every], every)
             return
         device = self.device
         room = GPU_CACHE_SHARE * free_memory(device) if device.type == "cuda" else CPU_CACHE_BYTES

@@ -1,6 +1,5 @@
 """What a callback is told while a run goes on."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,9 +13,7 @@ class Progress:
 
     stage: str
     step: int  # counts on through all stages
-    result: Result | None = (
-        None  # the estimate so far; None while rows are read or spare classes compete
-    )
+    result: Result | None = None  # the estimate so far; None while rows are being read
     objective: float | None = None  # per row, higher is better; each stage has its own
     stage_finished: bool = False
     read: float | None = None  # the share of the rows that the current pass has read
@@ -29,7 +26,7 @@ class Monitor:
     """Turns the stages' models into `Progress` events. It keeps the stage and the step."""
 
     def __init__(self, callback: Callback | None, num_classes: int | None) -> None:
-        self.most = num_classes or math.inf  # A search tries more classes than it keeps.
+        self.most = num_classes  # A search tries more classes than it keeps.
         self.callback, self.stage, self._step = callback, "reading", 0
 
     def begin(self, stage: str, describe: Callable[[Model], Result] | None = None) -> Report:
@@ -39,11 +36,10 @@ class Monitor:
             return silent
 
         def report(model: Model, objective: float | None) -> None:
-            if model.num_classes <= self.most:
-                self._step += 1
-                callback(Progress(stage, self._step, describe(model), objective, objective is None))
-            else:
-                callback(Progress(stage, self._step, objective=objective))
+            if self.most is not None and model.num_classes > self.most:
+                model = model.select(model.by_weight(count=self.most))
+            self._step += 1
+            callback(Progress(stage, self._step, describe(model), objective, objective is None))
 
         return report
 

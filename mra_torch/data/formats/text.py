@@ -107,9 +107,8 @@ class Table:
         # pandas pads a short row.
         short = last.to_numpy("S8") == b"" if form.width - 1 in texts else np.isnan(values[:, -1])
         if short.any():
-            whole = form.delimiter != " " and _count(block, form.delimiter) == frame.size - len(
-                frame
-            )
+            separators = frame.size - len(frame)
+            whole = form.delimiter != " " and _count(block, form.delimiter) == separators
             return values if whole and not np.isnan(values[short]).all(1).any() else None
         return values
 
@@ -122,9 +121,8 @@ class Table:
                 kept[number] = line
         if not kept:
             return np.empty((0, self.form.width))
-        frame = self._parsed("\n".join(kept.values()).encode(), self.texts, True).set_axis(
-            list(kept)
-        )
+        rows = "\n".join(kept.values()).encode()
+        frame = self._parsed(rows, self.texts, True).set_axis(list(kept))
         for column in sorted(_not_numbers(frame) - self.texts):
             cells = frame[column].dropna().astype(str).str.strip()
             cells = cells[cells != ""]
