@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,7 @@ SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
 # If a smaller share of the rows has gaps, the sample leaves them out: masks are slower, and hide
 # the fine colour of the noise. So few rows can hardly be a class that the tests must see.
 FEW_GAPS = 0.005
+FEWEST_DISTINCT = 200
 THINNING = 8  # The fit to so small a share is one Newton step from the fit to all.
 
 
@@ -44,6 +46,21 @@ class Rows:
     def total(self, function: Callable[..., T], *arguments: Any) -> T:
         """``function(batches, *arguments)``, added up over all who hold rows."""
         return function([self.sample], *arguments)
+
+    @cached_property
+    def copies(self) -> float:
+        """How many times the average row occurs, if noisy rows were repeated: from the sample's pairs."""
+        rows = torch.view_as_real(self.sample.coefficients).flatten(1)
+        keys = (
+            rows[:, :64].double()
+            @ torch.arange(1, 65, device=rows.device)[: rows.shape[1]].double().sqrt()
+        )
+        counts = keys.unique(return_counts=True)[1].double()
+        # Where rows take few values, they recur by chance; and so do the sums of their samples.
+        sums = rows[:, 0].round(decimals=3).unique()
+        if len(counts) < FEWEST_DISTINCT or len(sums) < FEWEST_DISTINCT:
+            return 1.0
+        return 1 + float(counts @ (counts - 1)) * (self.count - 1) / (len(rows) * (len(rows) - 1))
 
     def thinned(self) -> "Rows | None":
         """About one in ``THINNING``, if those are no fewer than the sample."""

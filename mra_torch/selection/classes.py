@@ -136,6 +136,7 @@ def _with_unseen_split(outcome: Outcome, fit: Fit) -> Outcome:
 def _hurdle(solver: Solver, fit: Fit) -> float:
     """Halfway to the log likelihood at which the BIC prefers one more class, if rows align."""
     price = fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
+    price *= solver.rows.copies
     aligned = fit.model.mean_snr > ALIGNABLE_SNR
     return solver.log_likelihood(fit) + price / 2 if aligned else -math.inf
 
@@ -154,6 +155,8 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
         outcome = solver.conclude(fit)
         return _with_unseen_split(outcome, fit) if fit.model.num_classes < num_classes else outcome
 
+    copies = solver.rows.copies  # of each row, which are no further evidence
+
     def scored(count: int, previous: Fit | None) -> tuple[Fit, float] | None:
         if previous is None:
             fit = solver.fit(count)
@@ -163,7 +166,9 @@ def by_likelihood(solver: Solver, num_classes: int | None, rough: Model | None =
         varying = previous is not None and previous.model.scales_rows and fit.model.scales_rows
         if varying and _separations(fit, any_gain=True).min() < SAME_SHAPE:
             return None
-        return fit, bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
+        return fit, bic(
+            solver.log_likelihood(fit) / copies, fit.effective_parameters, fit.count / copies
+        )
 
     most = max(1, min(options.max_classes, solver.rows.count // 4))
     fit, criteria = count_classes(scored, range(1, most + 1))

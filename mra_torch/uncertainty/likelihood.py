@@ -123,7 +123,8 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
     blurred = model.outliers.rounds and model.mean_snr < ALIGNABLE_SNR
-    errors = errors.inflated(max(ratio, 1) * (MEAN_FIELD if blurred else 1)).without_sliding(model)
+    inflation = max(ratio, 1) * (MEAN_FIELD if blurred else 1) * rows.copies
+    errors = errors.inflated(inflation).without_sliding(model)
     shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model
     model, errors = near_the_floor(model, errors, fit.count, shrink)

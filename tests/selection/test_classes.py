@@ -30,3 +30,10 @@ def test_spare_classes_are_named():
     assert result.spare == (2, 3)
     assert result.weights[2:].tolist() == [0, 0]
     assert error(result.signals[:2], signals) < 1.2 * error(known_shift_average(sample, 2), signals)
+
+
+def test_repeated_rows_are_no_further_evidence():
+    rows = mra.simulate(torch.randn(2, 24), 600, 0.7).observations
+    once, repeated = mra.recover(rows, 2), mra.recover(rows.repeat(8, 1), "auto")
+    assert repeated.num_classes == 2
+    assert repeated.predicted_error == pytest.approx(once.predicted_error, rel=0.25)
