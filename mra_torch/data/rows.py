@@ -51,10 +51,8 @@ class Rows:
     def copies(self) -> float:
         """How many times the average row occurs, if noisy rows were repeated: from the sample's pairs."""
         rows = torch.view_as_real(self.sample.coefficients).flatten(1)
-        keys = (
-            rows[:, :64].double()
-            @ torch.arange(1, 65, device=rows.device)[: rows.shape[1]].double().sqrt()
-        )
+        first = rows[:, :64].double()
+        keys = (first * torch.arange(1, first.shape[1] + 1, device=rows.device).sqrt()).sum(1)
         counts = keys.unique(return_counts=True)[1].double()
         # Where rows take few values, they recur by chance; and so do the sums of their samples.
         sums = rows[:, 0].round(decimals=3).unique()
