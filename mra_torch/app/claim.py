@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +80,9 @@ def claimed(folder: Path, settings: DictConfig, overwrite: bool) -> Iterator[Cal
     stale = {x: _stamp(x) for x in _written_by_last_run(folder) if x.resolve() not in inputs}
     events, before = set(folder.glob(EVENTS)), [_stamp(folder / name) for name in OUTPUTS]
 
+    @cache  # Each stage calls it, and once is enough.
     def take_over() -> None:
-        while stale:
-            path, stamp = stale.popitem()
+        for path, stamp in stale.items():
             if _stamp(path) == stamp:
                 path.unlink(missing_ok=True)
         with atomic(folder / CONFIG) as path:
@@ -96,8 +97,8 @@ def claimed(folder: Path, settings: DictConfig, overwrite: bool) -> Iterator[Cal
             if before != [_stamp(folder / name) for name in OUTPUTS]:
                 take_over()
             else:
-                for path in [folder / CONFIG] * (CONFIG not in found):
-                    path.unlink()
+                if CONFIG not in found:
+                    (folder / CONFIG).unlink()
                 for path in set(folder.glob(EVENTS)) - events:
                     path.unlink()
         raise

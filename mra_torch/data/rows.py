@@ -24,7 +24,7 @@ SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
 # If a smaller share of the rows has gaps, the sample leaves them out: masks are slower, and hide
 # the fine colour of the noise. So few rows can hardly be a class that the tests must see.
 FEW_GAPS = 0.005
-FEWEST_DISTINCT = 200
+FEWEST_DISTINCT = 200  # With fewer different rows, copies may be chance.
 THINNING = 8  # The fit to so small a share is one Newton step from the fit to all.
 
 

@@ -105,8 +105,10 @@ class Shard:
             counts += found
             kept += (parts := by_completeness(batch)) * keep
             yield from parts
-        self._caches |= {every: kept} if keep else {}
-        self._counts = counts if every == 1 else self._counts
+        if keep:
+            self._caches[every] = kept
+        if every == 1:
+            self._counts = counts
 
     def census(self, basis: SampleBasis, dtype: torch.dtype, keep: bool) -> Tensor:
         """How many rows have each fault code. It reads them only if no pass has."""

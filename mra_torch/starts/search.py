@@ -35,9 +35,8 @@ def _extra_classes(num_classes: int) -> int:
 def _unrelated(merits: Tensor, heirs: Tensor, excess: int) -> list[int]:
     """The class to drop next; or of a large ``excess``, up to half, of which none is another's heir."""
     heir, dropped = heirs.tolist(), list[int]()
-    for k in merits.argsort(descending=True, stable=True)[
-        : excess // 2 if excess > ONE_BY_ONE else 1
-    ].tolist():
+    most = excess // 2 if excess > ONE_BY_ONE else 1
+    for k in merits.argsort(descending=True, stable=True)[:most].tolist():
         if not any(heir[k] in (j, heir[j]) or heir[j] == k for j in dropped):
             dropped.append(k)
     return dropped
@@ -108,10 +107,8 @@ class Search:
             for _ in range(2):
                 weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
             left = (density @ weights.T).log().sum(0)
-            left, changes = (
-                left.masked_fill(self._starved(model), math.inf),
-                weights - model.weights,
-            )
+            left = left.masked_fill(self._starved(model), math.inf)
+            changes = weights - model.weights
             dropped = _unrelated(left, changes.argmax(1), model.num_classes - num_classes)
             kept = [k for k in range(len(model)) if k not in dropped]
             weights = model.weights + changes[dropped].sum(0)
