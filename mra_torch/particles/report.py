@@ -104,7 +104,9 @@ def final_result(
         round(float(sums.labelled[classes:].sum())),
     )
     monitor.begin("resolution")
-    resolved = resolution(ranks, basis, model, full, sums)[order]
+    resolved = weights[order] * math.nan  # Halves of pure noise agree in one ring now and then.
+    if found:
+        resolved = resolution(ranks, basis, model, full, sums)[order]
     # The model keeps the weights of this pass, so that `assign` gives the labels that were counted.
     model = model.select(model.by_weight(weights))
     outcome = Outcome(model, None, True, found, float(sums.evidence[0]) / count, criteria=criteria)
