@@ -179,7 +179,7 @@ class NoOutliers(Assumption):
         # From nothing, since spikes pass for loud rows and make classes of their own.
         empty = replace(model.select([0]), row_noise=RowNoise(), noise=Noise.like(model.noise))
         empty = replace(empty, signals=0 * empty.signals, outliers=FIRST_GUESS)
-        return [self.retuned(empty, pilot)]
+        return [self.retuned(empty.regridded(coarse=True), pilot)]
 
     def retuned(self, model: Model, pilot: Batch) -> Model:
         revised = self._revised(model, pilot, forced=True) if model.outliers.rounds else None

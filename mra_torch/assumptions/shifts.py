@@ -1,9 +1,9 @@
 """Are the shifts whole, or fractional?"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,106 +12,17 @@ from torch import Tensor
 from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
 from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
-from mra_torch.core.fourier import correlator, fast_length, half_spectrum, samples_of
-from mra_torch.core.tensors import power
+from mra_torch.core.fourier import correlator, half_spectrum, samples_of
 from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import pilot_em
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model import Batch, Model, Shifts
+from mra_torch.model.fractional import FIT_POINTS, TEST_POINTS, FractionalShifts, points_needed
 
 FRACTIONAL_NATS = 8.0  # Whole shifts are kept against odds of up to 3,000 to 1.
-# A sum over this spacing, in deviations of a row's shift, is the integral to 3 parts in 10⁴.
-SPACING = 1.5
-# Points per turn of a signal's typical frequency. Rounding a shift to the grid then leaves 0.4%
-# of the power in a search, 0.03% in a test, and changes an average by under 1e-5 in a fit.
-SEARCH_POINTS, TEST_POINTS, FIT_POINTS = 28, 100, 800
-MAX_POINTS = 1 << 17  # 16 rows of one class then take 16 MB
 PEAK_ROWS, REFERENCES, FINER = 52, 4, 4  # A dozen matches at whole lags of four are significant.
 WRAP_TRIPLES, BLOCK_VALUES = 8192, 1 << 19  # so that a block of the test stays in cache
-
-
-def points_needed(d: int, signals: Tensor, precision: Tensor, per_turn: float) -> float:
-    """How many shifts around the circle resolve the posterior of the sharpest class."""
-    spectrum = (precision * power(signals)).sum(1)[:, 1:]
-    frequency = torch.arange(1, signals.shape[-1], device=signals.device)
-    turns = (spectrum * frequency**2).sum(1).sqrt()
-    typical = turns / spectrum.sum(1).clamp_min(1e-30).sqrt()
-    return float(torch.minimum(turns * (2 * math.pi / SPACING), per_turn * typical).max())
-
-
-@dataclass(frozen=True, eq=False)
-class FractionalShifts(Shifts):
-    """Real shifts, summed over a grid of ``points``.
-
-    A row of even length holds only the real part of frequency d/2, so these shifts turn some of
-    that coefficient out of sight.
-    """
-
-    kind, continuous = "fractional", True
-    schema: ClassVar = Shifts.schema | {"grid_points": "points"}
-
-    points: int
-
-    @classmethod
-    def resolving(cls, d: int, signals: Tensor, precision: Tensor, per_turn: float) -> Self:
-        """A grid that is fine enough for these signals, and quick to transform."""
-        # More than d points, or the triples that wrap around would stay invariant.
-        least = max(min(points_needed(d, signals, precision, per_turn), MAX_POINTS), 1.5 * d)
-        return cls(d, fast_length(least))
-
-    @property
-    def size(self) -> int:
-        return self.points
-
-    @property
-    def is_unitary(self) -> bool:
-        return self.d % 2 == 1
-
-    def adapted(self, signals: Tensor, precision: Tensor, coarse: bool = False) -> Self:
-        other = self.resolving(self.d, signals, precision, SEARCH_POINTS if coarse else FIT_POINTS)
-        return self if 0.9 < self.points / other.points < 1.5 else other
-
-    def _waves(self, frequency: float, like: Tensor) -> Tensor:
-        """``(G, 2)``: the cosine and sine of each shift, at this many cycles per sample."""
-        shifts = torch.arange(self.points, dtype=torch.float64, device=like.device)
-        angle = shifts * (2 * math.pi * frequency * self.d / self.points)
-        return torch.stack([angle.cos(), angle.sin()], 1).to(like.dtype)
-
-    def resultant(self, weights: Tensor) -> Tensor:
-        """``Σ weight · exp(2πi shift)``, whose angle is the shifts' mean fraction of a sample."""
-        return torch.view_as_complex(weights @ self._waves(1, weights))
-
-    def energy(self, signals: Tensor, precision: Tensor) -> Tensor:
-        if self.is_unitary:
-            return super().energy(signals, precision)
-        last = (torch.view_as_real(signals)[:, :, -1:] * self._waves(0.5, precision)).sum(3)
-        rest = super().energy(signals[..., :-1], precision[..., :-1])
-        return rest + (precision[..., None, :, -1:] * last.square()).sum(-2)
-
-    def normal(self, signals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        predicted, mass = super().normal(signals, weights)
-        if self.is_unitary:
-            return predicted, mass
-        resultant, bound = self.resultant(weights)[..., None], mass.repeat(1, 1, 1, self.d // 2 + 1)
-        predicted[..., -1] = (predicted[..., -1] + resultant * signals[..., -1].conj()) / 2
-        bound[..., -1] = (bound[..., -1] + resultant.abs()) / 2
-        return predicted, bound
-
-    def visible(self, device: torch.device) -> Tensor:
-        return Shifts(self.d | 1).visible(device)
-
-    def canonical_fraction(self, signals: Tensor, precision: Tensor) -> Tensor:
-        angle = (signals[..., -1].square() * precision[:, -1]).sum(1).angle()
-        return angle * (0 if self.d % 2 else 0.5 / math.pi)
-
-    def estimate(self, responsibilities: Tensor) -> Tensor:
-        """The vertex of a parabola through the log posterior at the best three points."""
-        best = responsibilities.argmax(1, True)
-        around = (best + torch.arange(-1, 2, device=best.device)) % self.points
-        before, peak, after = responsibilities.gather(1, around).double().log().unbind(1)
-        vertex = ((after - before) / (2 * (2 * peak - before - after))).nan_to_num(0, 0, 0)
-        return (best[:, 0] + vertex) * (self.d / self.points) % self.d
 
 
 def fractional(model: Model, per_turn: float = FIT_POINTS) -> Model:
@@ -212,7 +123,7 @@ class WholeShifts(Assumption):
         model = fit.model
         if model.group.continuous:
             rival, handicap = snapped(model, fit.stats.responsibilities), -FRACTIONAL_NATS
-        elif points_needed(model.d, model.signals, model.noise.precision, FIT_POINTS) < model.d / 2:
+        elif points_needed(model.signals, model.noise.precision, FIT_POINTS)[0] < model.d / 2:
             return None  # The samples are already twice as fine as the posterior.
         elif not model.masks(self.rows.sample) and self._surely_whole:
             return None  # Gaps and spikes would have such triples of their own.
@@ -232,7 +143,13 @@ class WholeShifts(Assumption):
         if self.choice != "auto" or not model.group.continuous:
             return model
         model = self._distribution.screened(fractional(model, TEST_POINTS))
-        whole = snapped(model, statistics([pilot[:TEST_ROWS]], model).responsibilities)
-        (whole, to_beat), (model, value) = (pilot_em(x, pilot, range(1, 4)) for x in (whole, model))
-        least = FRACTIONAL_NATS + doubt(model, self.null, len(pilot))
+        stats, least = (
+            statistics([pilot], model),
+            FRACTIONAL_NATS + doubt(model, self.null, len(pilot)),
+        )
+        whole, to_beat = pilot_em(snapped(model, stats.responsibilities), pilot, range(1, 4))
+        # A nat a row ahead, it needs no more steps to win.
+        if float(stats.log_likelihood) > to_beat + least + len(pilot):
+            return model
+        model, value = pilot_em(model, pilot, range(1, 4))
         return model if value > to_beat + least else whole

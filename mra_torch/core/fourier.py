@@ -87,6 +87,24 @@ def resampled_spectrum(variance: Tensor, old: int, new: int) -> Tensor:
     return below + (above - below) * position.frac()
 
 
+def cross_spectra(templates: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function from rows ``(n, C, F)`` to ``Σ row · template`` over channels, ``(n, K, F)``."""
+    if templates.shape[1] > FEW_CHANNELS:
+        many = templates.permute(2, 1, 0).contiguous()
+        return lambda rows: (
+            (rows.permute(2, 0, 1).contiguous() @ many).permute(1, 2, 0).contiguous()
+        )
+    first, *others = templates.unbind(1)
+
+    def by_channel(rows: Tensor) -> Tensor:
+        cross = rows[:, :1] * first
+        for channel, template in enumerate(others, 1):
+            cross = torch.addcmul(cross, rows[:, channel, None], template)
+        return cross
+
+    return by_channel
+
+
 def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     """A function for the inner products of rows with ``templates`` at equally spaced shifts.
 
@@ -97,17 +115,10 @@ def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     dense, stride = _by_matrix(real, points, frequencies), -(-2 * (frequencies - 1) // points)
     counted = degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
     counted = torch.ones_like(counted) if dense else counted  # irfft counts most frequencies twice
-    templates = torch.complex(real / counted, templates.imag / -counted)
-    first, *others = templates.unbind(1)
-    many = templates.permute(2, 1, 0).contiguous() if len(others) >= FEW_CHANNELS else None
+    spectra = cross_spectra(torch.complex(real / counted, templates.imag / -counted))
 
     def correlate(rows: Tensor) -> Tensor:
-        if many is not None:
-            cross = (rows.permute(2, 0, 1).contiguous() @ many).permute(1, 2, 0).contiguous()
-        else:
-            cross = rows[:, :1] * first
-            for channel, template in enumerate(others, 1):
-                cross = torch.addcmul(cross, rows[:, channel, None], template)
+        cross = spectra(rows)
         if dense:
             return torch.view_as_real(cross).flatten(2) @ _matrix(points, frequencies, real.dtype).T
         values = transform(irfft, cross, n=stride * points, norm="forward")

@@ -17,10 +17,13 @@ def degrees_of_freedom(d: int, device: torch.device) -> Tensor:
     return 2 - (2 * frequency % d == 0).double()
 
 
-def phases(shifts: Tensor, d: int, count: int | None = None) -> Tensor:
+def phases(
+    shifts: Tensor, d: int, count: int | None = None, dtype: torch.dtype = torch.complex128
+) -> Tensor:
     """What a shift multiplies the first ``count`` Fourier coefficients by; ``(..., count)``."""
-    frequency = torch.arange(count or d // 2 + 1, device=shifts.device)
-    angle = shifts.double()[..., None] * frequency * (-2 * math.pi / d)
+    frequency = torch.arange(count or d // 2 + 1, device=shifts.device, dtype=torch.float64)
+    turns = (shifts.double()[..., None] / d * frequency).frac()
+    angle = turns.to(dtype.to_real()) * (-2 * math.pi)
     return torch.complex(angle.cos(), angle.sin())
 
 

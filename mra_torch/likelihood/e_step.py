@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
-from mra_torch.model import Batch, Innovations, Model, Operator, Statistics, Terms
+from mra_torch.model import Batch, Innovations, Model, Operator, Shifts, Statistics, Terms
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
 MAX_FLOAT32_SNR = 2e4
@@ -28,6 +28,7 @@ class Projection(NamedTuple):
     squares: Tensor  # (n, 2 C F): they add up to the rows' norms
     operator: Operator
     seen: Tensor  # (n, C, F): y itself, in the signals' coordinates
+    group: Shifts  # the G elements that it sums over: all, or a window for each row and class
 
 
 class Joint(NamedTuple):
@@ -59,10 +60,11 @@ def _exponentiate(logits: Tensor, top: Tensor) -> Tensor:
 class Likelihood:
     """A model, made ready to score many rows in ``dtype``: by default, the least that will do.
 
-    Up to the statistics, K counts each reflection of a class as a class.
+    Up to the statistics, K counts each reflection of a class as a class. With ``whole`` it sums
+    over every element of the group, however sharp the posteriors are.
     """
 
-    def __init__(self, model: Model, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype | None = None, whole: bool = False) -> None:
         group, noise, precision = model.group, model.noise, model.noise.precision
         self.signals = model.reflections.variants(model.signals, model.d, model.row_length)
         energy = group.energy(self.signals, precision)
@@ -70,7 +72,9 @@ class Likelihood:
             dtype = torch.float32 if float(energy.max()) < MAX_FLOAT32_SNR else torch.float64
         self.model, self.dtype = model, dtype
         self.complex = torch.promote_types(dtype, torch.complex64)
-        self.correlate = group.correlator((self.signals * precision).to(self.complex))
+        self._templates = (self.signals * precision).to(self.complex)
+        self._correlate = group.correlator(self._templates)
+        self._zoom = None if whole else group.zoom(model.signals, precision)
         self.precision = precision.to(dtype).repeat_interleave(2)
         shifts = model.shift_distribution.log_probabilities(group.size)
         # In full, since adding a column to short rows is four times slower.
@@ -84,7 +88,8 @@ class Likelihood:
 
     @property
     def chunk_size(self) -> int:
-        return chunk_rows(2 * max(self.log_prior.numel(), self.signals.numel()), self.model.device)
+        cells = len(self.signals) * (self._zoom or self.model.group).size
+        return chunk_rows(2 * max(cells, self.signals.numel()), self.model.device)
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Projection]:
         for batch in batches:
@@ -102,7 +107,17 @@ class Likelihood:
 
     def _projected(self, rows: Tensor, operator: Operator) -> Projection:
         projected, squares = operator.project(rows, self.model.noise)
-        return Projection(projected, squares.flatten(1), operator, rows)
+        chunk = Projection(projected, squares.flatten(1), operator, rows, self.model.group)
+        if self._zoom is None:
+            return chunk
+
+        def scores(grid: Shifts) -> tuple[Tensor, Tensor]:
+            """A row's own noise level moves no peak."""
+            terms = self.model.gain.marginalised(self.terms(chunk._replace(group=grid)))[0]
+            values = terms.cross.sub_(terms.energy.to(self.dtype), alpha=0.5)
+            return values, terms.log_prior.to(self.dtype)
+
+        return chunk._replace(group=self._zoom.window(scores))
 
     def _reweighted(self, rows: Tensor, operator: Innovations) -> Innovations:
         """With each sample's precision taken from its residual, as the alignment improves.
@@ -117,10 +132,10 @@ class Likelihood:
         peaks = Operator().whitened(signals, group, noise.with_means(False)).square().amax((0, 2))
         operator = operator.reweighted(*weighted(values.square() / (1 + peaks[:, None] / 4)))
         for _ in range(self.model.outliers.rounds):
-            terms = self.terms(self._projected(rows, operator))
+            terms = self.terms(chunk := self._projected(rows, operator))
             posterior = self.e_step(terms)
             precision = posterior.precision[:, None, None]
-            fitted = group.average(signals, posterior.first / precision)
+            fitted = chunk.group.average(signals, posterior.first / precision)
             values, fitted = (operator.whitened(x, group, noise) for x in (rows - fitted, fitted))
             doubt = (posterior.second * terms.energy).sum((1, 2), True)
             doubt = doubt - precision * (operator.weights * fitted.square()).sum((1, 2), True)
@@ -129,13 +144,17 @@ class Likelihood:
         return operator
 
     def terms(self, chunk: Projection) -> Terms:
-        model, operator, (energy, dimension, volume) = self.model, chunk.operator, self._shared
-        if not operator.is_identity:
-            energy = operator.energy(self.signals, model.group, model.noise)
+        model, group, operator = self.model, chunk.group, chunk.operator
+        energy, dimension, volume = self._shared
+        if operator.is_identity:
+            energy = group.at(energy)
+        else:
+            energy = operator.energy(self.signals, group, model.noise)
             dimension = (operator.observed(model.noise) * model.noise.dof.sum(1)).sum(1)
             volume = volume if (own := operator.log_determinant()) is None else own
-        cross, norm = self.correlate(chunk.rows), chunk.squares @ self.precision
-        return Terms(cross, energy, norm, self.log_prior, dimension, volume)
+        correlate = self._correlate if group is model.group else group.correlator(self._templates)
+        cross, norm = correlate(chunk.rows), chunk.squares @ self.precision
+        return Terms(cross, energy, norm, group.at(self.log_prior), dimension, volume)
 
     def joint(self, terms: Terms) -> Joint:
         """This much of the pass is differentiable. It uses up ``terms.cross``."""
@@ -167,19 +186,21 @@ class Likelihood:
     def _sums(self, chunk: Projection, posterior: Posterior, per_row: bool) -> list[Tensor]:
         """The count, the posterior's fields, the aligned rows and their squares, on a first axis."""
         # In the textbook's model, several of the posterior's fields are one tensor.
-        total = cache(lambda x: x if per_row else x.sum(0, True))
+        total = cache(
+            lambda x: x if per_row else chunk.group.pooled(x) if x.ndim > 1 else x.sum()[None]
+        )
         precision, squares = posterior.precision, chunk.squares
         squares = precision[:, None] * squares if per_row else precision[None] @ squares
-        aligned = self.model.group.back_project(chunk.rows, posterior.first, per_row)
+        aligned = chunk.group.back_project(chunk.rows, posterior.first, per_row)
         return [*map(total, (torch.ones_like(precision), *posterior)), aligned, squares]
 
     def _statistics(
-        self, sums: list[Tensor], operator: Operator, weights: Tensor, per_row: bool
+        self, sums: list[Tensor], operator: Operator, group: Shifts, weights: Tensor, per_row: bool
     ) -> Statistics:
         """``weights`` is the posterior's ``second``, which only the identity lets be summed first."""
         count, responsibilities, log_likelihood, precision, first, second, aligned, squares = sums
         model, signals = self.model, self.signals.to(aligned)
-        predicted, curvature = operator.normal(signals, weights, model.group, model.noise, per_row)
+        predicted, curvature = operator.normal(signals, weights, group, model.noise, per_row)
         residual, squares = aligned - predicted, squares.view(-1, *model.noise.dof.shape, 2)
         explained = ((aligned + residual) * signals.conj()).real.sum(1)
         moments = torch.stack([precision, first.sum((1, 2)), second.sum((1, 2))], 1)
@@ -203,9 +224,12 @@ class Likelihood:
             if chunk.operator.is_identity:
                 plain = list(map(Tensor.add, plain, sums))
             else:
-                stats = self._statistics(sums, chunk.operator, posterior.second, per_row=False)
+                stats = self._statistics(
+                    sums, chunk.operator, chunk.group, posterior.second, per_row=False
+                )
                 others = [reduce(add, others, map_tensors(lambda x: one + x, stats))]
-        total = reduce(add, others, self._statistics(plain, Operator(), plain[5], per_row=False))
+        stats = self._statistics(plain, Operator(), self.model.group, plain[5], per_row=False)
+        total = reduce(add, others, stats)
         return map_tensors(lambda x: x[0], total)
 
     def by_row(self, batch: Batch, hard: bool = False) -> Statistics:
@@ -213,7 +237,7 @@ class Likelihood:
         chunk = self.project(batch)
         posterior = self.e_step(self.terms(chunk), hard)
         sums = self._sums(chunk, posterior, per_row=True)
-        return self._statistics(sums, chunk.operator, posterior.second, per_row=True)
+        return self._statistics(sums, chunk.operator, chunk.group, posterior.second, per_row=True)
 
     def distances(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's squared distance from the model, over its degrees of freedom and its norm."""

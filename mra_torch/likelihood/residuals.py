@@ -40,8 +40,9 @@ class Residuals:
             edges = logits.flatten(1).softmax(1).cumsum(1)
             draws = torch.rand(len(edges), 1, generator=random, device=model.device)
             cells = (edges[:, :-1] < draws * edges[:, -1:]).sum(1)
-            variants, elements = cells // model.group.size, cells % model.group.size
-            index = torch.arange(len(cells), device=model.device), variants, elements
+            variants, places = cells // chunk.group.size, cells % chunk.group.size
+            index = torch.arange(len(cells), device=model.device), variants, places
+            elements = chunk.group.element(places, variants)
             root = torch.ones_like(edges[:, 0]) if precision is None else precision[index].sqrt()
             root = root[:, None, None]
             fitted = model.group.act(likelihood.signals.to(chunk.seen)[variants], elements)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ from mra_torch.core.shifts import degrees_of_freedom, phases
 from mra_torch.core.tensors import power
 from mra_torch.model.part import Part
 from mra_torch.model.statistics import Statistics
+
+# For the elements of a grid: how well each suits each row and class ``(n, K, G)``, and its log prior.
+Scores = Callable[["Shifts"], tuple[Tensor, Tensor]]
+
+
+class Zoom(NamedTuple):
+    """A way to the few elements that hold all of each row's posterior."""
+
+    size: int  # the elements that it scores for a row and class
+    window: Callable[[Scores], "Shifts"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +54,13 @@ class Shifts(Part):
         roots = phases(frequency.new_ones(()), self.size, self.size).to(signals.dtype)
         return signals * roots[elements[:, None, None] * frequency % self.size]
 
+    def turns(self, weights: Tensor, frequencies: int) -> Tensor:
+        """``Σ weight · g`` for ``weights (n, K, G)``, as a factor on each frequency: ``(n, K, F)``."""
+        return fourier.harmonics(weights, frequencies)
+
     def average(self, signals: Tensor, weights: Tensor) -> Tensor:
         """``Σ weight · g θ`` over classes and elements, for ``weights (n, K, G)``: ``(n, C, F)``."""
-        return (fourier.harmonics(weights, signals.shape[-1])[:, :, None] * signals).sum(1)
+        return (self.turns(weights, signals.shape[-1])[:, :, None] * signals).sum(1)
 
     def correlator(self, templates: Tensor) -> Callable[[Tensor], Tensor]:
         """The function from rows to ``<row, g template>``, ``(n, K, G)``."""
@@ -54,7 +68,7 @@ class Shifts(Part):
 
     def back_project(self, rows: Tensor, weights: Tensor, per_row: bool) -> Tensor:
         """``Σ weight · g⁻¹ row``, the adjoint of that: ``(n, K, C, F)``, or n summed to 1."""
-        turns = fourier.harmonics(weights, rows.shape[-1])
+        turns = self.turns(weights, rows.shape[-1])
         if per_row:
             return turns.conj_physical_()[:, :, None] * rows[:, None]
         if rows.shape[1] == 1:
@@ -87,9 +101,31 @@ class Shifts(Part):
         """``(K,)``: the shift, under a sample, at which each signal's samples show all of it."""
         return precision.new_zeros(len(signals))
 
-    def estimate(self, responsibilities: Tensor) -> Tensor:
-        """Each row's shift in samples, from its ``responsibilities (n, G)`` within one class."""
+    def estimate(self, responsibilities: Tensor, classes: Tensor) -> Tensor:
+        """Each row's shift in samples, from its ``responsibilities (n, G)`` in one of ``classes (n,)``."""
         return responsibilities.argmax(1)
+
+    def zoom(self, signals: Tensor, precision: Tensor) -> Zoom | None:
+        """If that is much quicker for these signals than a sum over all elements."""
+        return None
+
+    # A window, or a coarser grid, holds only some of a group's elements. These four relate them.
+
+    @property
+    def whole(self) -> "Shifts":
+        return self
+
+    def element(self, places: Tensor, classes: Tensor) -> Tensor:
+        """The whole group's number for each row's place ``(n,)`` among the G of one of its classes."""
+        return places
+
+    def at(self, values: Tensor) -> Tensor:
+        """``values (K, G)`` or ``(K, 1)`` of the whole group's elements, at these."""
+        return values[..., :: max(values.shape[-1] // self.size, 1)]
+
+    def pooled(self, weights: Tensor) -> Tensor:
+        """``weights (n, K, G)``, added up for each of the whole group's elements: ``(1, K, G)``."""
+        return weights.sum(0, True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -156,9 +156,9 @@ class Innovations(Operator):
         filtered = signals[:, None] * self.filters * (self.noise.dof / counted / self.group.d**0.5)
         return irfft(filtered.flatten(1, 2), n=self._size, norm="forward")
 
-    def _to_baseline(self, signals: Tensor, channel: int) -> Tensor:
+    def _to_baseline(self, signals: Tensor, group: Shifts, channel: int) -> Tensor:
         templates = (signals * self.noise.dof)[:, channel, None].to(self._filters)
-        return self.group.correlator(templates)(self._baseline_rows[channel])
+        return group.correlator(templates)(self._baseline_rows[channel])
 
     def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
         counted = degrees_of_freedom(self._size, signals.device)
@@ -166,21 +166,21 @@ class Innovations(Operator):
         masks = self._masks
         energy = group.correlator(squares[..., : masks.shape[-1]].to(masks))(masks)
         for channel in range(len(self._baseline_rows)):
-            energy = energy - self._to_baseline(signals, channel).square()
+            energy = energy - self._to_baseline(signals, group, channel).square()
         return energy
 
     def normal(
         self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
     ) -> tuple[Tensor, Tensor]:
         if len(self.orders) == 1 and not per_row:
-            weights = weights.sum(0, True)
+            group, weights = group.whole, group.pooled(weights)
         # How much of the rows falls on each point of the signal.
         coverage = group.back_project(self._masks.expand(len(weights), -1, -1), weights, per_row)
         covered = rfft(irfft(coverage, n=self._size) * self._fine(signals).to(weights))
         covered = covered[..., : signals.shape[-1]].unflatten(2, self.filters.shape[:2])
         predicted = (covered * self._filters.conj()).sum(2) / group.d**0.5
         for channel, rows in enumerate(self._baseline_rows):
-            lost = weights * self._to_baseline(signals, channel)
+            lost = weights * self._to_baseline(signals, group, channel)
             lost = group.back_project(rows.expand(len(weights), -1, -1), lost, per_row)
             predicted[:, :, channel] -= lost[:, :, 0]
         # Short runs whiten less, which can add to the precision of the noise's loud frequencies.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.noise import ColouredNoise, GivenNoise
-from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.core.devices import generator, normal
 from mra_torch.core.tensors import power
 from mra_torch.invariants.products import products
 from mra_torch.model import NOISE_FLOOR, Model, Noise, Report, Shifts, silent
+from mra_torch.model.fractional import FractionalShifts
 from mra_torch.moments.levenberg import MAX_STEPS, Descent, descend
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.problem import MomentProblem, indices

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.edges import OpenEdges
-from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_CLASSES, MAX_LENGTH, check_count, check_range
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.model import Batch, Mask, Model, Operator, Shifts
+from mra_torch.model.fractional import FractionalShifts
 from mra_torch.nn.layer import RowLayer, spectrum
 from mra_torch.nn.parts import Parts, probabilities
 from mra_torch.nn.scored import Scored
@@ -193,7 +193,7 @@ class Mixture(RowLayer):
                 parts["edges"] = OpenEdges(self.d)
             model = Model(spectrum(white[0]), probabilities(self.logits.to(dtype)), **parts)
             batch = Batch(spectrum(white[1]), Operator() if present is None else Mask(present))
-            likelihood = Likelihood(model, dtype)
+            likelihood = Likelihood(model, dtype, whole=True)
             joint = likelihood.joint(likelihood.terms(likelihood.project(batch)))
 
         present = torch.ones_like(rows[:1], dtype=torch.bool) if present is None else present

@@ -58,7 +58,7 @@ def summed(
         background=zeros(2),
         blur=zeros(()),
     )
-    likelihood, locate = Likelihood(model), basis.locator(model, efforts)
+    likelihood, locate = Likelihood(model, whole=True), basis.locator(model, efforts)
     for picks in shard.picks(max(chunk_size(shard), 256)):
         spectra, energy, background = basis.prepared(picks, full.size)
         faults = basis.faults(energy, 0.0)

@@ -13,7 +13,6 @@ from torch import Tensor
 from mra_torch.assumptions.gain import NormalGain
 from mra_torch.assumptions.noise import ColouredNoise
 from mra_torch.assumptions.options import Settings
-from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.basis.disc import DiscBasis
 from mra_torch.core.fourier import fast_length
@@ -24,6 +23,7 @@ from mra_torch.images.bessel import BAND
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import m_step
 from mra_torch.model import NOISE_FLOOR, Batch, Model, Report
+from mra_torch.model.fractional import FractionalShifts
 from mra_torch.particles import extent
 from mra_torch.particles.learning import Learner, Round
 from mra_torch.particles.regrouping import Pilot

@@ -100,7 +100,7 @@ class Pilot:
         """With each class moved so that its particles' offsets, in its own frame, average zero."""
         if self.offsets is None:
             return model
-        on, likelihood = self.basis.disc(model.device), Likelihood(model)
+        on, likelihood = self.basis.disc(model.device), Likelihood(model, whole=True)
         terms = map(likelihood.terms, likelihood.chunks([self.rows]))
         turns = torch.cat([harmonics(likelihood.e_step(x).responsibilities, 2) for x in terms])
         places = torch.complex(self.offsets[:, 1], -self.offsets[:, 0]).to(turns)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.shifts import SEARCH_POINTS, FractionalShifts, points_needed
 from mra_torch.basis.base import FAULTS
 from mra_torch.basis.disc import DiscBasis
 from mra_torch.core.errors import FitError
@@ -14,6 +13,7 @@ from mra_torch.core.fourier import fast_length
 from mra_torch.data.ranks import Ranks
 from mra_torch.likelihood.em import CLASS_PSEUDOCOUNT
 from mra_torch.model import Model, Report
+from mra_torch.model.fractional import SEARCH_POINTS, FractionalShifts, points_needed
 from mra_torch.particles.averaging import Sums, summed
 from mra_torch.particles.classification import State, odd
 from mra_torch.particles.estimate import estimated
@@ -91,8 +91,8 @@ def final_result(
         raise FitError("The classes are not finite. Leave out any images that are far too bright.")
     # Enough angles to turn the highest frequency, and to place a particle that shows its own well.
     precision = model.noise.precision * basis.disc(model.device).gram(basis.rings)[0]
-    sharp = min(points_needed(model.d, model.signals, precision, SEARCH_POINTS * 2), MOST_ANGLES)
-    points = fast_length(max(2 * on.cycles.shape[1], model.group.size, sharp))
+    sharp = max(*points_needed(model.signals, precision, SEARCH_POINTS * 2), model.group.size)
+    points = fast_length(max(2 * on.cycles.shape[1], min(sharp, MOST_ANGLES)))
     model = replace(model, group=FractionalShifts(model.d, points))
     sums = ranks.total(summed, basis, full, model)
     count, *faults = (round(x) for x in sums.faults.tolist())

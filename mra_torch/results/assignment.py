@@ -59,7 +59,7 @@ def _classify(likelihood: Likelihood, chunk: Projection) -> tuple[Tensor, ...]:
     within, gains = posterior.responsibilities[best], 1 - 2 * negated.float()
     if model.gain.scales_rows:
         gains *= posterior.first[best].sum(1) / within.sum(1) / posterior.precision
-    shifts = model.edges.reported(model.group.estimate(within), model.d)
+    shifts = model.edges.reported(chunk.group.estimate(within, best[1]), model.d)
     return labels, shifts, probabilities, gains, mirrored, (terms.dimension > 0.5).expand(len(rows))
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.assumptions.noise import SURVEY_ROWS, noise_only
-from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.model import Model
+from mra_torch.model.fractional import FractionalShifts
 
 SHORT = 64  # Rows up to this length are cheap as they are.
 

@@ -15,9 +15,9 @@ from mra_torch.assumptions.noise import ColouredNoise
 from mra_torch.assumptions.reflections import Reflected
 from mra_torch.assumptions.row_noise import StudentNoise
 from mra_torch.assumptions.shift_distribution import LearnedDistribution
-from mra_torch.assumptions.shifts import FractionalShifts
 from mra_torch.core.shifts import degrees_of_freedom
 from mra_torch.model import CTF, Batch, Mask, Model, Noise, Operator, Shifts
+from mra_torch.model.fractional import FractionalShifts
 
 
 def filtered(samples, gain):

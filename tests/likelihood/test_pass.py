@@ -142,3 +142,24 @@ def test_the_information_is_the_covariance_of_the_scores_of_independent_rows(fea
     assert torch.allclose(
         fisher(model, 20_000, 400, 0, batch).diagonal[free], expected[free], rtol=0.15
     )
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("d", [21, 24])
+@pytest.mark.parametrize("others", [(), FEATURES, FOR_ROWS])
+def test_windows_on_a_fine_grid_hold_all_of_the_posterior(others, d, operator):
+    others = ("learned",) if (operator, others) == ("ctf", FOR_ROWS) else others
+    case = Case(d, frozenset(["fractional", *others]), operator)
+    model = case.model()
+    model = replace(model, signals=20 * model.signals).regridded()
+    # The window cuts the tails of a row that is several times noisier or fainter than the rest.
+    batch = replace(case, features=case.features - {"student", "gain"}).batch(model, 12)
+    windows, whole = (Likelihood(model, torch.float64, whole=x) for x in (False, True))
+    assert windows.project(batch).group.size < model.group.size / 10
+    found, expected = (
+        x.summed((y, x.e_step(x.terms(y))) for y in x.chunks([batch])) for x in (windows, whole)
+    )
+    for ours, theirs in zip(vars(found).values(), vars(expected).values(), strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+    scores = (parameters.gradient(model, x.by_row(batch)) for x in (windows, whole))
+    assert torch.allclose(*scores, rtol=1e-3, atol=1e-2)
