@@ -4,6 +4,12 @@ import mrcfile
 import numpy as np
 import pandas as pd
 import starfile
+import torch
+
+import mra_torch as mra
+
+SIZE, COUNT = 48, 900
+VIEWS = mra.particle_views(3, SIZE)
 
 
 def relion_ctf(size, pixel, u, v, angle, kilovolts=300, aberration=2.7, contrast=0.1):
@@ -34,3 +40,17 @@ def write_star(folder, images, version, **columns):
         }
     starfile.write(blocks, folder / "a.star")
     return folder / "a.star"
+
+
+def table(folder, state="raw", noise=1.5, sign=1, **columns):
+    """The noise is added before anything is done to the stored images, as at a microscope."""
+    random = np.random.default_rng(0)
+    sample = mra.simulate_images(VIEWS, COUNT, 1e6, max_offset=2)
+    u, angle = random.uniform(2e4, 5e4, COUNT), random.uniform(0, 180, COUNT)
+    ctf = np.stack([relion_ctf(SIZE, 4.0, x, x - 3e3, a) for x, a in zip(u, angle, strict=True)])
+    noises = noise * np.fft.rfft2(random.normal(size=sample.images.shape))
+    spectra = sign * np.fft.rfft2(sample.images) * ctf + noises
+    spectra *= {"raw": 1, "phase_flipped": np.sign(ctf), "premultiplied": ctf}[state]
+    images = torch.from_numpy(np.fft.irfft2(spectra)).float()
+    optics = {"rlnDefocusU": u, "rlnDefocusV": u - 3e3, "rlnDefocusAngle": angle}
+    return mra.read(write_star(folder, images, "3.1", **optics, **columns)), sample

@@ -17,11 +17,11 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_sigma
 from mra_torch.core.tensors import moved
 from mra_torch.data.ranks import Ranks
-from mra_torch.data.rows import SourceRows, sample_size
+from mra_torch.data.rows import Rows, SourceRows, sample_size
 from mra_torch.data.source import as_source
 from mra_torch.invariants.corrections import add_constant, rescale
 from mra_torch.invariants.moments import Moments
-from mra_torch.model import NOISE_FLOOR, Batch, Mask, Model
+from mra_torch.model import NOISE_FLOOR, Mask, Model
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.results.progress import Callback, Monitor
 from mra_torch.results.result import Result
@@ -129,7 +129,7 @@ class Run:
             outcome = self._one_pass(MeanInvariants.of(rows, null, order), settings)
         else:
             outcome = by_likelihood(Solver(rows, null, settings, method), classes)
-        return self._result(outcome, basis, *rows.census().tolist(), sample=rows.sample)
+        return self._result(outcome, basis, *rows.census(), rows=rows)
 
     def on_moments(self, moments: Moments, device: torch.device) -> Result:
         raw = MeanInvariants(moments.table, moments.sums.to(device) / moments.count, moments.count)
@@ -166,15 +166,15 @@ class Run:
         basis: SampleBasis,
         count: int,
         *faults: int,
-        sample: Batch | None = None,
+        rows: Rows | None = None,
     ) -> Result:
         outcome = outcome.in_canonical_form()
         if outcome.errors is not None:
             outcome = replace(outcome, model=outcome.model.regridded())
-        if sample is not None:
-            outcome = outcome.checked(sample, count, self.settings.seed)
+        if rows is not None:
+            outcome = outcome.checked(rows.sample, round(count / rows.copies), self.settings.seed)
         aside = dict.fromkeys(FAULTS, 0) | dict(zip(FAULTS, faults, strict=False))
-        estimate, gaps = in_samples(outcome, basis), isinstance(sample and sample.operator, Mask)
+        estimate, gaps = in_samples(outcome, basis), isinstance(rows and rows.sample.operator, Mask)
         return summarise(
             outcome, estimate, basis, self.request, self.monitor.stage, count, aside, gaps
         )

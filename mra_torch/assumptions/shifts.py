@@ -14,7 +14,7 @@ from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
 from mra_torch.core.fourier import correlator, half_spectrum, samples_of
 from mra_torch.invariants.products import products
-from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.e_step import pass_over, statistics
 from mra_torch.likelihood.em import pilot_em
 from mra_torch.likelihood.fit import Fit
 from mra_torch.model import Batch, Model, Shifts
@@ -129,7 +129,7 @@ class WholeShifts(Assumption):
             return None  # Gaps and spikes would have such triples of their own.
         else:
             rival, handicap = fractional(model, TEST_POINTS), FRACTIONAL_NATS
-        gain = self.rows.total(statistics, rival).log_likelihood - fit.stats.log_likelihood
+        gain = pass_over(self.rows, rival).log_likelihood - fit.stats.log_likelihood
         return Revision(rival.regridded(), float(gain) - handicap) if gain > handicap else None
 
     def loosened(self, model: Model, pilot: Batch, num_classes: int) -> Model:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -113,7 +114,7 @@ class SampleBasis(Basis):
         rounding = (parts[:, :, 0, 0] * (16 * torch.finfo(rows.dtype).eps)).square().sum(1)
         return Reading(Batch(coefficients, operator), self.faults(energy, rounding))
 
-    @property
+    @cached_property
     def is_coarse(self) -> bool:
         """Whether float32 would lose the offset's last digits, or overflow on the scale."""
         return bool(((self.offset.float() != self.offset) | (self.scale.log10().abs() > 30)).any())

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.fft import fft, irfft, rfft
 
-from mra_torch.core.shifts import degrees_of_freedom, real_irfft
+from mra_torch.core.shifts import degrees_of_freedom, phases, real_irfft
 
-# On a CPU, an FFT whose length has a large prime factor is 8 times slower. Up to this many
-# frequencies a matrix product beats it.
-MAX_DENSE_FREQUENCIES = 128
+# A matrix product beats an FFT up to this many frequencies. It does so up to the second on a GPU,
+# and where the length has a large prime factor, which makes a CPU's FFT 8 times slower.
+FEW_FREQUENCIES, MAX_DENSE_FREQUENCIES = 32, 128
 FEW_CHANNELS = 4  # With more, a matrix product for each frequency beats a loop over them.
 
 
@@ -33,17 +33,31 @@ def fast_length(least: float) -> int:
 
 
 def _by_matrix(x: Tensor, points: int, frequencies: int) -> bool:
-    slow = x.is_cpu and not is_fast(points) and frequencies <= MAX_DENSE_FREQUENCIES
-    return slow and not torch.compiler.is_compiling()  # A trace must not fill the cache.
+    most = FEW_FREQUENCIES if x.is_cpu and is_fast(points) else MAX_DENSE_FREQUENCIES
+    return frequencies <= most and not torch.compiler.is_compiling()  # A trace must not be cached.
 
 
 @lru_cache(maxsize=32)
 @torch.inference_mode(False)  # A later caller may need gradients.
-def _matrix(points: int, frequencies: int, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """``(points, 2 frequencies)``: the matrix of ``rfft``, as real and imaginary parts."""
-    turns = [torch.arange(n, device="cpu", dtype=torch.float64) for n in (points, frequencies)]
-    angle = torch.outer(*turns) * (2 * torch.pi / points)
-    return (scale * torch.stack([angle.cos(), -angle.sin()], -1)).flatten(1).to(dtype)
+def _roots(
+    points: int, frequencies: int, dtype: torch.dtype, device: torch.device, ortho: bool
+) -> Tensor:
+    roots = phases(torch.arange(points, device="cpu"), points, frequencies)
+    return (roots * points ** (-ortho / 2)).to(device, dtype.to_complex())
+
+
+def _matrix(points: int, frequencies: int, like: Tensor, ortho: bool = False) -> Tensor:
+    """``(points, frequencies)``: the matrix of ``rfft``."""
+    return _roots(points, frequencies, like.dtype.to_real(), like.device, ortho)
+
+
+def _parts(coefficients: Tensor) -> Tensor:
+    """With real and imaginary parts in turn along the last axis."""
+    return torch.view_as_real(coefficients).flatten(-2)
+
+
+def _paired(parts: Tensor) -> Tensor:
+    return torch.view_as_complex(parts.unflatten(-1, (parts.shape[-1] // 2, 2)))
 
 
 def transform(function: Callable[..., Tensor], x: Tensor, axes: int = 1, **options: Any) -> Tensor:
@@ -58,8 +72,7 @@ def harmonics(values: Tensor, frequencies: int, ortho: bool = False) -> Tensor:
     """The Fourier coefficients of real ``values (..., points)``, as many as are asked for."""
     points, norm = values.shape[-1], "ortho" if ortho else None
     if _by_matrix(values, points, frequencies):
-        parts = values @ _matrix(points, frequencies, values.dtype, points ** (-ortho / 2))
-        return torch.view_as_complex(parts.unflatten(-1, (frequencies, 2)))
+        return _paired(values @ _parts(_matrix(points, frequencies, values, ortho)))
     if frequencies <= points // 2 + 1:
         return transform(rfft, values, norm=norm)[..., :frequencies]
     return fft(values, norm=norm)[..., torch.arange(frequencies, device=values.device) % points]
@@ -76,7 +89,7 @@ def samples_of(coefficients: Tensor, d: int) -> Tensor:
     if not _by_matrix(real, d, frequencies):
         return transform(real_irfft, coefficients, n=d, norm="ortho")
     counted = coefficients * degrees_of_freedom(d, real.device).to(real.dtype)
-    return torch.view_as_real(counted).flatten(-2) @ _matrix(d, frequencies, real.dtype, d**-0.5).T
+    return _parts(counted) @ _parts(_matrix(d, frequencies, real, ortho=True)).T
 
 
 def resampled_spectrum(variance: Tensor, old: int, new: int) -> Tensor:
@@ -111,17 +124,37 @@ def correlator(templates: Tensor, points: int) -> Callable[[Tensor], Tensor]:
     Both are Fourier coefficients, ``(n, C, F)`` and ``(K, C, F)``. The function gives
     ``(n, K, points)``, whose entry ``j`` is ``Σ Re(row · conj(template) · exp(2πi f j / points))``.
     """
-    frequencies, real = templates.shape[-1], templates.real
-    dense, stride = _by_matrix(real, points, frequencies), -(-2 * (frequencies - 1) // points)
+    (classes, channels, frequencies), real = templates.shape, templates.real
+    if _by_matrix(real, points, frequencies):
+        matrix = _matrix(points, frequencies, real)
+        if channels == 1:
+            orbits = _parts(templates * matrix).flatten(0, 1).T
+            return lambda rows: (_parts(rows[:, 0]) @ orbits).unflatten(1, (classes, points))
+        summed = cross_spectra(templates.conj_physical())
+        return lambda rows: _parts(summed(rows)) @ _parts(matrix).T
+    stride = -(-2 * (frequencies - 1) // points)
     counted = degrees_of_freedom(stride * points, real.device)[:frequencies].to(real)
-    counted = torch.ones_like(counted) if dense else counted  # irfft counts most frequencies twice
     spectra = cross_spectra(torch.complex(real / counted, templates.imag / -counted))
 
     def correlate(rows: Tensor) -> Tensor:
-        cross = spectra(rows)
-        if dense:
-            return torch.view_as_real(cross).flatten(2) @ _matrix(points, frequencies, real.dtype).T
-        values = transform(irfft, cross, n=stride * points, norm="forward")
+        values = transform(irfft, spectra(rows), n=stride * points, norm="forward")
         return values[..., ::stride] if stride > 1 else values
 
     return correlate
+
+
+def aligned_sums(rows: Tensor, turns: Tensor) -> Tensor:
+    """``Σ conj(turn) · row`` over ``rows (n, C, F)``, as ``(K, C, F)``. It uses up ``turns (n, K, F)``."""
+    if rows.shape[1] == 1:
+        return turns.mul_(rows.conj()).sum(0).conj()[:, None]
+    left, right = turns.permute(2, 1, 0), rows.permute(2, 0, 1).conj()
+    return (left.contiguous() @ right.contiguous()).permute(1, 2, 0).conj()
+
+
+def back_projection(rows: Tensor, weights: Tensor) -> Tensor:
+    """The adjoint of `correlator`: from ``weights (n, K, points)`` to templates ``(K, C, F)``."""
+    (_, channels, frequencies), points = rows.shape, weights.shape[-1]
+    if channels > 1 or not _by_matrix(weights, points, frequencies):
+        return aligned_sums(rows, harmonics(weights, frequencies))
+    sums = _paired(weights.flatten(1).T @ _parts(rows[:, 0])).unflatten(0, weights.shape[1:])
+    return (sums * _matrix(points, frequencies, sums).conj()).sum(1, True)

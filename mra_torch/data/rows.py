@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mra_torch.basis.samples import SampleBasis
 from mra_torch.data.ranks import Ranks
-from mra_torch.data.shard import Shard, usable
+from mra_torch.data.shard import Shard, usable_at_once
 from mra_torch.data.source import Source
 from mra_torch.model import Batch, Mask
 from mra_torch.model.mask import by_completeness, with_mask
@@ -47,22 +48,28 @@ class Rows:
         """``function(batches, *arguments)``, added up over all who hold rows."""
         return function([self.sample], *arguments)
 
-    @cached_property
+    @property
     def copies(self) -> float:
-        """How many times the average row occurs, if noisy rows were repeated: from the sample's pairs."""
-        rows = torch.view_as_real(self.sample.coefficients).flatten(1)
-        first = rows[:, :64].double()
-        keys = (first * torch.arange(1, first.shape[1] + 1, device=rows.device).sqrt()).sum(1)
-        counts = keys.unique(return_counts=True)[1].double()
-        # Where rows take few values, they recur by chance; and so do the sums of their samples.
-        sums = rows[:, 0].round(decimals=3).unique()
-        if len(counts) < FEWEST_DISTINCT or len(sums) < FEWEST_DISTINCT:
-            return 1.0
-        return 1 + float(counts @ (counts - 1)) * (self.count - 1) / (len(rows) * (len(rows) - 1))
+        """How many times the average row occurs, if noisy rows were repeated."""
+        return 1.0
 
     def thinned(self) -> "Rows | None":
         """About one in ``THINNING``, if those are no fewer than the sample."""
         return None
+
+
+def _distinct(sample: Batch) -> tuple[Batch, float]:
+    """``sample`` without copies of noisy rows, and the chance that two of its rows were the same."""
+    bits = torch.view_as_real(sample.coefficients).flatten(1).view(torch.int64)
+    keys = bits.sum(1).numpy(force=True)
+    if np.diff(np.sort(keys)).all():
+        return sample, 0.0
+    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+    # Where rows take few values, they recur by chance; and so do the sums of their samples.
+    sums = sample.coefficients[:, 0, 0].real.round(decimals=3).unique()
+    if min(len(first), len(sums)) < FEWEST_DISTINCT:
+        return sample, 0.0
+    return sample[np.sort(first)], float(counts @ (counts - 1)) / (len(keys) * (len(keys) - 1))
 
 
 def _pass(shard: Shard, reading: tuple[Any, ...], function: Callable[..., T], *rest: Any) -> T:
@@ -74,7 +81,8 @@ class SourceRows(Rows):
     """The rows of a source, of which each of the ``ranks`` reads its own shard."""
 
     sampled: list[Batch]  # all usable rows that were sampled
-    sample_census: Tensor
+    sample_census: list[int]
+    alike: float  # the chance that two rows are copies
     ranks: Ranks
     reading: tuple[SampleBasis, torch.dtype, bool]  # the arguments of `Shard.batches`
     every: int = 1  # It stands for one in so many of the rows.
@@ -83,22 +91,27 @@ class SourceRows(Rows):
     def of(
         cls, ranks: Ranks, basis: SampleBasis, sample: Tensor, dtype: torch.dtype, many_passes: bool
     ) -> "SourceRows":
-        found = (usable(basis, chunk, dtype) for chunk in sample.split(ranks.shard.chunk_size))
+        found = usable_at_once(basis, partial(sample.split, ranks.shard.chunk_size), dtype)
         batches, counts = zip(*found, strict=True)
         if any(isinstance(x.operator, Mask) for x in batches):
             batches = tuple(with_mask(x, sample.shape[-1]) for x in batches)
         joined = Batch.joined(batches)
         parts = by_completeness(joined) or [joined]
         chosen = parts[0] if len(parts[0]) > (1 - FEW_GAPS) * len(joined) else joined
-        return cls(chosen, parts, torch.stack(counts).sum(0), ranks, (basis, dtype, many_passes))
+        (chosen, alike), census = _distinct(chosen), list(map(sum, zip(*counts, strict=True)))
+        return cls(chosen, parts, census, alike, ranks, (basis, dtype, many_passes))
 
     @property
     def _sampled(self) -> float:
-        return int(self.sample_census.sum()) / len(self.ranks.shard.source)
+        return sum(self.sample_census) / len(self.ranks.shard.source)
 
     @property
     def count(self) -> int:
-        return round(int(self.sample_census[0]) / self._sampled / self.every)
+        return round(self.sample_census[0] / self._sampled / self.every)
+
+    @property
+    def copies(self) -> float:
+        return 1 + self.alike * (self.count * self.every - 1)
 
     def total(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._sampled == self.ranks.size == 1:
@@ -106,11 +119,11 @@ class SourceRows(Rows):
         return self.ranks.total(_pass, (*self.reading, self.every), function, *arguments)
 
     def thinned(self) -> "Rows | None":
-        enough = self.count >= THINNING * int(self.sample_census[0])
+        enough = self.count >= THINNING * self.sample_census[0]
         return replace(self, every=self.every * THINNING) if enough else None
 
-    def census(self) -> Tensor:
+    def census(self) -> list[int]:
         """How many rows have each fault code."""
         if self._sampled == 1:
             return self.sample_census
-        return self.ranks.total(Shard.census, *self.reading)
+        return self.ranks.total(Shard.census, *self.reading).tolist()

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
+from functools import partial
+from operator import add
 from typing import Any, TypeVar
 
 import torch
@@ -29,20 +31,39 @@ RUN = 30  # rows, of which every class has as many if 2, 3, 5 or 6 take turns
 GPU_CACHE_SHARE = 0.6  # of the free memory; the rest is for a pass's temporaries
 
 
-def usable(basis: SampleBasis, chunk: Tensor, dtype: torch.dtype) -> tuple[Batch, Tensor]:
-    """The rows without a fault, and how many rows have each code."""
-    batch, faults, _ = basis.read(chunk)
-    counts = torch.bincount(faults, minlength=1 + len(FAULTS))
-    batch = batch if int(counts[0]) == len(chunk) else batch[faults == 0]
-    return replace(batch, coefficients=batch.coefficients.to(dtype)), counts
+def _in(batch: Batch, dtype: torch.dtype) -> Batch:
+    return replace(batch, coefficients=batch.coefficients.to(dtype))
+
+
+def usable(
+    basis: SampleBasis, chunks: Iterable[Tensor], dtype: torch.dtype
+) -> Iterator[tuple[Batch, list[int]]]:
+    """Each chunk's rows without a fault, and how many rows have each code."""
+    for batch, faults, _ in map(basis.read, chunks):
+        counts = torch.bincount(faults, minlength=1 + len(FAULTS)).tolist()
+        yield _in(batch[faults == 0] if any(counts[1:]) else batch, dtype), counts
+
+
+def usable_at_once(
+    basis: SampleBasis, chunks: Callable[[], Iterable[Tensor]], dtype: torch.dtype
+) -> Iterable[tuple[Batch, list[int]]]:
+    """`usable`, for rows that fit in memory. If none has a fault or a gap, the host asks only once."""
+    readings = map(replace(basis, gaps=False).read, chunks())
+    found = [(_in(batch, dtype), faults.any()) for batch, faults, _ in readings]
+    if not found or torch.stack([faulty for _, faulty in found]).any():
+        return usable(basis, chunks(), dtype)
+    return [(batch, [len(batch)] + [0] * len(FAULTS)) for batch, _ in found]
 
 
 def _thinned(chunks: Iterator[Tensor], every: int) -> Iterator[Tensor]:
     """Short runs, which keep the mix of rows that are sorted, and of those that take turns."""
-    done, some = 0, []
+    done, taken, some = 0, 0, []
     for chunk in chunks:
-        runs = torch.arange(done, done := done + len(chunk), device=chunk.device) // RUN
-        some.append(chunk[runs % every == 0])
+        periods, rest = divmod(done + len(chunk), RUN * every)
+        due = periods * RUN + min(rest, RUN)
+        wanted = torch.arange(taken, due, device=chunk.device)
+        some.append(chunk[wanted + wanted // RUN * (RUN * (every - 1)) - done])
+        done, taken = done + len(chunk), due
         if len(some) >= every and any(map(len, some)):
             yield torch.cat(some)
             some = []
@@ -99,16 +120,17 @@ class Shard:
         room = GPU_CACHE_SHARE * free_memory(device) if device.type == "cuda" else CPU_CACHE_BYTES
         values = math.prod(self.source.shape) * (1 + self.source.is_complex) / self.parts / every
         keep = keep and values * dtype.itemsize / 2 <= room
-        kept, counts = [], torch.zeros(1 + len(FAULTS), dtype=torch.int64, device=device)
-        for chunk in self.chunks(every):
-            batch, found = usable(basis, chunk, dtype)
-            counts += found
+        kept, counts = [], [0] * (1 + len(FAULTS))
+        chunks = partial(self.chunks, every)
+        read = usable_at_once(basis, chunks, dtype) if keep else usable(basis, chunks(), dtype)
+        for batch, found in read:
+            counts = list(map(add, counts, found))
             kept += (parts := by_completeness(batch)) * keep
             yield from parts
         if keep:
             self._caches[every] = kept
         if every == 1:
-            self._counts = counts
+            self._counts = torch.tensor(counts, device=device)
 
     def census(self, basis: SampleBasis, dtype: torch.dtype, keep: bool) -> Tensor:
         """How many rows have each fault code. It reads them only if no pass has."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
+from mra_torch.data.rows import Rows
 from mra_torch.model import Batch, Innovations, Model, Operator, Shifts, Statistics, Terms
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
@@ -266,3 +267,9 @@ def statistics(batches: Iterable[Batch], model: Model, hard: bool = False) -> St
     likelihood = Likelihood(model)
     chunks = likelihood.chunks(batches)
     return likelihood.summed((x, likelihood.e_step(likelihood.terms(x), hard)) for x in chunks)
+
+
+def pass_over(rows: Rows, model: Model, hard: bool = False) -> Statistics:
+    """One pass over all rows. Copies of a row are no further evidence, so they share its weight."""
+    stats = rows.total(statistics, model, hard)
+    return stats if rows.copies == 1 else stats * (1 / rows.copies)

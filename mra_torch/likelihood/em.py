@@ -9,7 +9,7 @@ from torch import Tensor
 from mra_torch.core.fourier import half_spectrum, samples_of
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
-from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.e_step import pass_over, statistics
 from mra_torch.model import LEAST_COVERAGE, Batch, Model, Report, Statistics, silent
 
 # Imagined rows in each class (Jeffreys' prior), so that no weight can reach zero and stay.
@@ -59,11 +59,17 @@ def em_steps(
     """EM without end. Each pass gives its model, its statistics, and the model after its M step."""
     while True:
         model = model.regridded()
-        stats = rows.total(statistics, model, hard)
+        stats = pass_over(rows, model, hard)
         report(model, float(stats.log_likelihood / stats.count))
         updated = m_step(model, stats)
         yield model, stats, updated
         model = updated
+
+
+def reachable(model: Model, rows: Rows) -> float:
+    """About the log likelihood that a model near a maximum has there, if rows can be aligned."""
+    stats = pass_over(rows, model := model.regridded())
+    return float(stats.log_likelihood) + improvement(model, m_step(model, stats), stats)
 
 
 def pilot_margin(model: Model, pilot: Batch) -> float:

@@ -7,7 +7,7 @@ from itertools import islice
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood import newton, parameters
-from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.e_step import pass_over
 from mra_torch.likelihood.em import PILOT_ITERATIONS, em_steps, improvement
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import CERTAIN_SNR
@@ -62,7 +62,7 @@ def by_newton(start: Model, rows: Rows, passes: int, seed: int, report: Report) 
 
         share = min(radius, newton.trusted_share(model, step))
         model = parameters.stepped(model, share * step)
-        trial = replace(fit, model=model, stats=rows.total(statistics, model))
+        trial = replace(fit, model=model, stats=pass_over(rows, model))
         gains.append(max(0.0, newton.realised_gain(fit, trial, share * step)))
         change = fit.gradient - trial.gradient
         if float(step @ change) > 0.05 * share * slope:  # L-BFGS needs clearly positive curvature.
@@ -81,14 +81,14 @@ def by_one_pass(rough: Fit, some: Rows, rows: Rows, seed: int, report: Report) -
     Those check the step: it has converged if their gradient changes along it as foreseen.
     """
     model = rough.model
-    fit = Fit.around(model, rows.total(statistics, model), rows.sample, seed)
+    fit = Fit.around(model, pass_over(rows, model), rows.sample, seed)
     report(model, float(fit.stats.log_likelihood) / fit.count)
     fit = _refreshed(replace(fit, last_step=fit.covariance @ fit.gradient), False, rows, seed)
     step = fit.covariance @ fit.gradient
     if newton.trusted_share(model, step) < 1:
         return replace(fit, last_step=None)
     moved = parameters.stepped(model, step)
-    change = parameters.gradient(moved, some.total(statistics, moved))
+    change = parameters.gradient(moved, pass_over(some, moved))
     change -= parameters.gradient(model, rough.stats)
     left = fit.gradient + change * (fit.count / rough.count) - fit.precision * step
     correction = fit.covariance @ left
@@ -123,6 +123,6 @@ def _refreshed(fit: Fit, stale: bool, rows: Rows, seed: int) -> Fit:
     estimate, variance = fit.estimate.signals / share.clamp_min(0.02), fit.variance / share
     if stale:
         model = fit.model.regridded()
-        stats = fit.stats if model is fit.model else rows.total(statistics, model)
+        stats = fit.stats if model is fit.model else pass_over(rows, model)
         fit = Fit.around(model, stats, rows.sample, seed)
     return newton.with_prior(fit, estimate, variance.clamp_min(1e-30))

@@ -220,6 +220,9 @@ class Window(FractionalShifts):
         first, steps = self._phases(frequencies, weights.dtype.to_complex())
         return torch.view_as_complex((weights @ steps).unflatten(2, (-1, 2))).mul_(first)
 
+    def aligned_sums(self, rows: Tensor, weights: Tensor) -> Tensor:
+        return fourier.aligned_sums(rows, self.turns(weights, rows.shape[-1]))
+
     def correlator(self, templates: Tensor) -> Callable[[Tensor], Tensor]:
         first, steps = self._phases(templates.shape[-1], templates.dtype)
         spectra = fourier.cross_spectra(templates.conj_physical())

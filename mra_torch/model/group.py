@@ -68,14 +68,12 @@ class Shifts(Part):
 
     def back_project(self, rows: Tensor, weights: Tensor, per_row: bool) -> Tensor:
         """``Σ weight · g⁻¹ row``, the adjoint of that: ``(n, K, C, F)``, or n summed to 1."""
-        turns = self.turns(weights, rows.shape[-1])
-        if per_row:
-            return turns.conj_physical_()[:, :, None] * rows[:, None]
-        if rows.shape[1] == 1:
-            return turns.mul_(rows.conj()).sum(0, True).conj()[:, :, None]
-        left, right = turns.permute(2, 1, 0), rows.permute(2, 0, 1).conj()
-        by_frequency = left.contiguous() @ right.contiguous()
-        return by_frequency.permute(1, 2, 0).conj()[None]
+        if not per_row:
+            return self.aligned_sums(rows, weights)[None]
+        return self.turns(weights, rows.shape[-1]).conj_physical_()[:, :, None] * rows[:, None]
+
+    def aligned_sums(self, rows: Tensor, weights: Tensor) -> Tensor:
+        return fourier.back_projection(rows, weights)
 
     def energy(self, signals: Tensor, precision: Tensor) -> Tensor:
         """``‖g θ‖²`` under a ``precision (..., C, F)``; broadcasts to ``(..., K, G)``."""

@@ -18,7 +18,7 @@ from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
 from mra_torch.particles.learning import halved, nudged
-from mra_torch.selection.classes import bic, count_classes
+from mra_torch.selection.count import bic, count_classes
 from mra_torch.starts.search import Search
 
 NUDGE = 0.1  # of each coefficient, which parts the halves of a class that shows no pattern

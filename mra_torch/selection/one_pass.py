@@ -13,7 +13,7 @@ from mra_torch.metrics.signals import match
 from mra_torch.moments.fit import MomentFit, Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import fit_moments, identifiable_classes
-from mra_torch.selection.classes import bic, count_classes
+from mra_torch.selection.count import bic, count_classes
 from mra_torch.starts.moments import by_moment_fit, decompositions
 from mra_torch.uncertainty.moments import conclude_moments
 from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, Errors, Outcome, relative_error

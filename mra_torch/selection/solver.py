@@ -36,7 +36,7 @@ class Solver:
     def fit(
         self, num_classes: int, previous: Model | None = None, hurdle: float = -math.inf
     ) -> Fit:
-        """Find a start and refine it; ``previous`` is a fit with another number of classes.
+        """Find a start and refine it; ``previous`` is one, or a fit with another number of classes.
 
         It is given up if a few passes leave its `log_likelihood` below the ``hurdle``.
         """
@@ -46,7 +46,9 @@ class Solver:
             report = self.settings.stage(self.method)
             fit = by_one_pass(rough, self._fewer.rows, self.rows, self.settings.seed, report)
             return self.refine(fit.estimate, fit if fit.converged else None)
-        if start is None or start.num_classes != num_classes:
+        if previous is not None and previous.num_classes == num_classes:
+            start = previous
+        elif start is None or start.num_classes != num_classes:
             if self.method == "em":
                 start = self.starts.random(num_classes)
             else:

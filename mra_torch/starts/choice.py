@@ -13,7 +13,7 @@ from mra_torch.assumptions.together import Assumptions
 from mra_torch.core.devices import generator, normal
 from mra_torch.data.rows import Rows
 from mra_torch.invariants.tables import table
-from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.e_step import pass_over
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Model, Noise
@@ -105,7 +105,7 @@ class Starts:
 
     def _on_all_rows(self, model: Model) -> float:
         model = self.assumptions.screened(model).with_means(False)
-        return float(self.rows.total(statistics, model).log_likelihood)
+        return float(pass_over(self.rows, model).log_likelihood)
 
     def _by_moments(
         self, num_classes: int, will_do: Callable[[Model], bool], rows: Rows

@@ -1,19 +1,25 @@
 """Searches on a pilot of the rows, which grows until what is found holds on other rows too."""
 
+import math
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from mra_torch.assumptions import shapes
 from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.together import Assumptions
+from mra_torch.core.fourier import correlator, fast_length
+from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.em import minibatch_em, pilot_em
+from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Noise, Report, silent
 from mra_torch.starts.band import resized
 from mra_torch.starts.rivals import challenged
-from mra_torch.starts.search import Search
+from mra_torch.starts.search import FIRST_CLASSES, Search
 
 # The search begins with this many rows per class: fewer, the longer they are. Tuned.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
@@ -22,6 +28,7 @@ LONG_PILOT_VALUES = 1 << 20
 CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
+ALIKE = 0.9  # the cosine from which two classes may be one signal
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
 # a pass, but over no more than this share of the rows.
@@ -66,6 +73,47 @@ class Searches:
 
         return challenged(model, pilot, self.assumptions, begin)
 
+    def _report(self) -> tuple[Report, Report]:
+        """Begin the stage. The second is for models in the band."""
+        report = self.settings.stage("search")
+        if report is silent:
+            return report, report
+        return report, lambda model, value: report(resized(model, self.null), value)
+
+    @cached_property
+    def _sample(self) -> Batch:
+        """In the band."""
+        sample, frequencies = self.rows.sample, self.band.d // 2 + 1
+        cut = self.band.d < self.null.d
+        return Batch(sample.coefficients[..., :frequencies].contiguous()) if cut else sample
+
+    def counted(self, most: int) -> Model | None:
+        """A start with as many classes as a pilot shows plainly, if its rows can be aligned."""
+        if shapes.is_noiseless(self.null):
+            return None
+        model, count, tell = None, 0, self._report()[1]
+        while count < most:
+            wanted = max(2 * count, FIRST_CLASSES // 2)
+            search = self._search(self._sample[: pilot_size(self.band, wanted)], tell)
+            model = self._nulls(search, self.band, wanted)[0] if model is None else model
+            model = search.doubled(model, count, most)
+            grew, count = model.num_classes > count, model.num_classes
+            if not grew or explains(model, self._sample[: pilot_size(self.band, count)]):
+                break
+        if model is None or model.mean_snr < ALIGNABLE_SNR:
+            return None
+        model = resized(model.select(_unlike(model)), self.null)
+        return self.challenged(self.grown(model.num_classes, [model])[0])
+
+    def beside(self, model: Model, num_classes: int) -> Model:
+        """The best that a pilot makes of a fit with one class more or fewer."""
+        pilot = self.rows.sample[: pilot_size(self.null, num_classes)]
+        search = self._search(pilot, self.settings.stage("search"))
+        polish = partial(pilot_em, pilot=pilot, report=search.report)
+        if num_classes > model.num_classes:
+            model = polish(search.grow(model, 2), iterations=range(2, 4))[0]
+        return polish(search.prune(model, num_classes), iterations=range(1, 4))[0]
+
     def grown(
         self, num_classes: int, starts: list[Model], effort: int = 1, white: bool = False
     ) -> tuple[Model, bool]:
@@ -73,15 +121,11 @@ class Searches:
 
         ``effort`` multiplies the first pilot and the patience. With ``white``, it begins in white noise.
         """
-        band, report = self.band, self.settings.stage("search")
+        band, sample, (report, tell) = self.band, self._sample, self._report()
         band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
-        sample = self.rows.sample
         starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
-        if band.d < self.null.d:
-            sample = Batch(sample.coefficients[..., : band.d // 2 + 1].contiguous())
         size = pilot_size(band, num_classes) * effort
         afresh = all(start.scales_rows for start in starts)
-        tell = report if report is silent else lambda x, value: report(resized(x, self.null), value)
         while True:
             size = size if len(sample) >= size + size // 2 else len(sample)
             pilot, others = sample[:size], sample[size : 2 * size]
@@ -109,14 +153,33 @@ class Searches:
     ) -> tuple[Model, Model]:
         """The best of ``starts`` once improved, and the null model that it should be compared with."""
         loosened = partial(self.assumptions.loosened, pilot=search.pilot, num_classes=num_classes)
-        null = search.retune(loosened(band)) if band.masks(search.pilot) else loosened(band)
+        nulls = self._nulls(search, band, num_classes)
         if afresh:
-            # Smooth signals show best against white noise, others once colour is taken out.
-            spectrum = null.noise.variance[:, 1:][null.noise.dof[:, 1:] > 0]
-            peaked = bool(spectrum.max() > PEAKED * spectrum.median())
-            nulls = [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
             starts = [*starts, max((search.first(x, num_classes) for x in nulls), key=_value)[0]]
-        return max((search.improve(loosened(x), num_classes) for x in starts), key=_value)[0], null
+        improved = (search.improve(loosened(x), num_classes) for x in starts)
+        return max(improved, key=_value)[0], nulls[-1]
+
+    def _nulls(self, search: Search, band: Model, num_classes: int) -> list[Model]:
+        """Smooth signals show best against white noise, others once colour is taken out."""
+        null = self.assumptions.loosened(band, search.pilot, num_classes)
+        null = search.retune(null) if band.masks(search.pilot) else null
+        spectrum = null.noise.variance[:, 1:].where(null.noise.dof[:, 1:] > 0, math.nan)
+        peaked = bool((spectrum > PEAKED * spectrum.nanmedian()).any())
+        return [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
+
+
+def _unlike(model: Model) -> list[int]:
+    """The classes that are no louder, fainter, negated or mirrored copy of a heavier one."""
+    signals = model.signals * model.noise.with_means(False).precision.sqrt()
+    signals = signals / power(signals).sum((1, 2), True).sqrt().clamp_min(1e-30)
+    correlate = correlator(signals, fast_length(4 * model.d))
+    cosines = torch.maximum(
+        *(correlate(x).abs().amax(2) for x in (signals, signals.conj_physical()))
+    )
+    alike, kept = (cosines > ALIKE).tolist(), list[int]()
+    for k in model.by_weight().tolist():
+        kept += [k] * (not any(alike[k][j] for j in kept))
+    return kept
 
 
 def _value(scored: tuple[Model, float]) -> float:

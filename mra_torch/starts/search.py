@@ -23,8 +23,10 @@ MAX_ROUNDS = 8  # and one more for every two classes. Tuned.
 # A new class starts at least this far from its parent, in deviations of the noise. Tuned.
 SEED_DISTANCE = 2.5
 FEW_CLASSES = 6  # With more, a pilot has too few rows of each to show two close signals in one.
+FIRST_CLASSES = 6  # A count begins with so many. Tuned.
 FEWEST_ROWS = 3.5  # with the half that a class's weight is given
 ONE_BY_ONE = 8  # So many spare classes are weighed anew after each is dropped.
+DISTINCT = 0.7  # nats for each of its rows, which half of a class that is cut in two never earns
 RARE = 150  # The worst row in this many may belong to a class of under 1%.
 
 
@@ -98,18 +100,27 @@ class Search:
         least = min(FEWEST_ROWS, len(self.pilot) / len(model) / 8)
         return model.weights[: model.num_classes] * len(self.pilot) < least
 
-    def prune(self, model: Model, num_classes: int) -> Model:
-        """Drop the classes whose rows the others explain best."""
+    def prune(self, model: Model, most: int, fewest: int | None = None) -> Model:
+        """Drop the classes whose rows the others explain best.
+
+        Below ``most``, and down to the ``fewest``, only those go that are not plainly distinct.
+        """
         density = Likelihood(model).by_class(self.pilot) / model.weights
-        while model.num_classes > num_classes:
+        while model.num_classes > (fewest or most):
             # Row j holds the weights without class j, which two EM steps hand to its neighbours.
             weights = model.weights.repeat(model.num_classes, 1).fill_diagonal_(0)
             for _ in range(2):
                 weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
             left = (density @ weights.T).log().sum(0)
             left = left.masked_fill(self._starved(model), math.inf)
+            if model.num_classes <= most:
+                rows = len(density) * model.weights[: model.num_classes]
+                price = model.dimension * math.log(len(density)) / 2
+                left += price + DISTINCT * rows - (density @ model.weights).log().sum()
+                if left.max() < 0:
+                    break
             changes = weights - model.weights
-            dropped = _unrelated(left, changes.argmax(1), model.num_classes - num_classes)
+            dropped = _unrelated(left, changes.argmax(1), model.num_classes - most)
             kept = [k for k in range(len(model)) if k not in dropped]
             weights = model.weights + changes[dropped].sum(0)
             model = replace(model, weights=weights.clamp_min(1e-9)).select(kept)
@@ -121,6 +132,12 @@ class Search:
         grown = self.grow(null, num_classes + _extra_classes(num_classes))
         grown = self.polish(grown.select(slice(null.num_classes, None)), least=6)[0]
         return self.polish(self.prune(grown, num_classes))
+
+    def doubled(self, model: Model, count: int, most: int) -> Model:
+        """The plainly distinct classes of ``model`` once it has grown. Its first ``count`` are real."""
+        grown = self.grow(model, min(max(count * 3 // 2, FIRST_CLASSES), most + 4 - count))
+        grown = self.polish(grown.select(slice(model.num_classes - count, None)), least=4)[0]
+        return self.polish(self.prune(grown, most, 1))[0]
 
     def improve(
         self, model: Model, num_classes: int, hurdle: float = -math.inf

@@ -10,7 +10,7 @@ from torch import Tensor
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood import parameters
-from mra_torch.likelihood.e_step import statistics
+from mra_torch.likelihood.e_step import pass_over
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR, Covariance
 from mra_torch.model import NOISE_FLOOR, Model, Shifts, Statistics
@@ -87,7 +87,7 @@ def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> flo
         entropy = noise.dof * (2 * math.pi * math.e * noise.variance).log() / 2
         return float(about_zero.log_likelihood + (about_zero.observed * entropy).sum())
     some = Rows(rows.sample[:FEW_ROWS])
-    nats = float(some.total(statistics, model).log_likelihood) - _at_its_level(some, null)
+    nats = float(pass_over(some, model).log_likelihood) - _at_its_level(some, null)
     if nats > 10 * model.dimension * len(model):  # Those alone leave no doubt.
         return nats
     return float(about_zero.log_likelihood) - _at_its_level(rows, null)
@@ -96,7 +96,7 @@ def evidence_for_signal(rows: Rows, model: Model, about_zero: Statistics) -> flo
 def _at_its_level(rows: Rows, null: Model) -> float:
     """The log likelihood of ``null``, once its noise is fitted."""
     for _ in range(3):
-        stats = rows.total(statistics, null)
+        stats = pass_over(rows, null)
         null = replace(null, noise=null.noise.updated(stats))
     return float(stats.log_likelihood)
 
@@ -123,7 +123,7 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
     blurred = model.outliers.rounds and model.mean_snr < ALIGNABLE_SNR
-    inflation = max(ratio, 1) * (MEAN_FIELD if blurred else 1) * rows.copies
+    inflation = max(ratio, 1) * (MEAN_FIELD if blurred else 1)
     errors = errors.inflated(inflation).without_sliding(model)
     shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model

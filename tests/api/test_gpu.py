@@ -3,7 +3,8 @@
 import pytest
 import torch
 from conftest import ROOT
-from helpers import error
+from helpers import error, true_error
+from stacks import VIEWS, table
 
 import mra_torch as mra
 from mra_torch.api.checks import METHODS
@@ -66,6 +67,46 @@ def test_rows_that_do_not_fit_are_fed_from_the_host(monkeypatch):
         error(mra.recover(rows, 2, device="cuda").signals, kept.signals, fractional=True)
         < 0.2 * kept.predicted_error
     )
+
+
+@pytest.mark.parametrize(
+    "flaws",
+    [
+        {"fractional": True, "sigma": 0.02},
+        {"noise_correlation": 0.6, "baseline": 3},
+        {"uneven": True, "sigma": 2.0},
+        {"jitter": 5},
+        {"gain_spread": 0.3, "noise_spread": 4, "junk": 0.01},
+        {"negated": 0.3, "mirrored": 0.3},
+        {"gaps": 0.2, "noise_correlation": 0.5},
+        {"spikes": 0.01},
+        {"channel_correlation": 0.7},
+    ],
+    ids=str,
+)
+def test_flaws_are_decided_as_on_the_cpu(flaws, tmp_path):
+    signals = torch.randn(2, 3, 32) if "channel_correlation" in flaws else torch.randn(2, 32)
+    rows = mra.simulate(signals, 6000, **{"sigma": 0.7} | flaws).observations
+    expected, found = mra.recover(rows, 2), mra.recover(rows.cuda(), 2)
+    assert (found.decisions, found.set_aside) == (expected.decisions, expected.set_aside)
+    assert true_error(found, signals.cuda(), **flaws) < 1.3 * true_error(expected, signals, **flaws)
+    found.save(tmp_path / "a.npz")
+    labels = mra.load(tmp_path / "a.npz").assign(rows).labels
+    assert (found.assign(rows.cuda()).labels.cpu() == labels).float().mean() > 0.999
+
+
+def test_classes_are_counted_in_repeated_rows():
+    rows = mra.simulate(torch.randn(5, 32).cuda(), 5000, 0.8).observations.repeat(3, 1)
+    assert mra.recover(rows, "auto").num_classes == 5
+
+
+def test_particles_with_ctfs(tmp_path):
+    source, sample = table(tmp_path)
+    result = mra.recover_images(source, 3, device="cuda")
+    paired = mra.match_images(result.signals, VIEWS, translations=True)
+    assert paired.error < 0.16
+    labels = result.assign(source, device="cuda").labels
+    assert (paired.order[sample.labels] == labels).float().mean() > 0.95
 
 
 def test_images():

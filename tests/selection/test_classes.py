@@ -36,4 +36,5 @@ def test_repeated_rows_are_no_further_evidence():
     rows = mra.simulate(torch.randn(2, 24), 600, 0.7).observations
     once, repeated = mra.recover(rows, 2), mra.recover(rows.repeat(8, 1), "auto")
     assert repeated.num_classes == 2
-    assert repeated.predicted_error > 0.8 * once.predicted_error
+    assert repeated.decisions == once.decisions
+    assert repeated.predicted_error == pytest.approx(once.predicted_error, rel=0.1)
