@@ -9,7 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS, Assumption, Revision
+from mra_torch.assumptions.base import (
+    DECISIVE,
+    SIGNIFICANT,
+    TEST_ROWS,
+    TEST_VALUES,
+    Assumption,
+    Revision,
+)
 from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
 from mra_torch.core.fourier import correlator, half_spectrum, samples_of
@@ -129,6 +136,10 @@ class WholeShifts(Assumption):
             return None  # Gaps and spikes would have such triples of their own.
         else:
             rival, handicap = fractional(model, TEST_POINTS), FRACTIONAL_NATS
+        few = [self.rows.sample[: max(TEST_VALUES // int(model.dimension), 4 * len(model))]]
+        ours, theirs = (statistics(few, x).log_likelihood for x in (model, rival))
+        if ours - theirs > DECISIVE:
+            return None
         gain = pass_over(self.rows, rival).log_likelihood - fit.stats.log_likelihood
         return Revision(rival.regridded(), float(gain) - handicap) if gain > handicap else None
 

@@ -131,11 +131,6 @@ class MomentFit:
         model = Model(signals, weights, group, noise)
         return model if self.trust_means else model.with_means(False)
 
-    def explains(self, cost: float) -> bool:
-        """Whether a fit with this cost leaves only sampling error."""
-        left = max(self.problem.dof - sum(self.problem.sizes), 0)
-        return cost < 1.1 * left + 4 * math.sqrt(2 * left) + sum(self.problem.sizes) / 2 + 5
-
     def polish(
         self, starts: Tensor, tolerance: float = 1e-4, free: Tensor | None = None
     ) -> "Solution":
@@ -206,5 +201,17 @@ class Solution:
         return self.fit.model(self.unknowns)
 
     @property
+    def _left(self) -> float:
+        """The degrees of freedom of the residuals."""
+        return max(self.fit.problem.dof - sum(self.fit.problem.sizes), 0)
+
+    @property
+    def misfit(self) -> float:
+        """The nats that it leaves beyond sampling error: about the most that any other fit can gain."""
+        return (self.cost - self._left) / 2
+
+    @property
     def explains(self) -> bool:
-        return self.fit.explains(self.cost)
+        """Whether it leaves only sampling error."""
+        left, unknowns = self._left, sum(self.fit.problem.sizes)
+        return 2 * self.misfit < 0.1 * left + 4 * math.sqrt(2 * left) + unknowns / 2 + 5

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.assumptions.base import TEST_ROWS
+from mra_torch.assumptions.together import relaxed
 from mra_torch.core.shifts import real_irfft
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.em import reachable
@@ -24,6 +25,8 @@ PATIENCE = 2
 SAME_SHAPE = 10.0  # Tuned: `separations` under this end a count.
 # A class that holds two signals shows a pattern in this share of the rows that the BIC would need.
 PATTERN_SHARE = 1 / 5
+MOMENT_SHARE = 1 / 3  # The invariants of faint rows hold more than this of a class's evidence.
+IN_THE_MOMENT_FIT = {"shifts", "noise", "baseline", "prior"}
 
 
 def bic(log_likelihood: float, parameters: float, count: float) -> float:
@@ -83,22 +86,50 @@ def _price(fit: Fit) -> float:
     return fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
 
 
-def _is_settled(solver: Solver, fit: Fit) -> bool:
-    """Whether rows align and leave no pattern, so that only a rare class can be missing."""
-    model, count = fit.estimate, int(max(TEST_ROWS, PATTERN_SHARE * fit.count))
-    aligned = solver.method == "likelihood" and float(model.row_snr.min()) > ALIGNABLE_SNR
-    return aligned and explains(model, solver.rows.sample[:count])
+def _by_pilot(solver: Solver, fit: Fit, count: int) -> float | None:
+    """For rows that align. If they leave no pattern, only a rare class can be missing."""
+    model, rows, price = fit.estimate, int(PATTERN_SHARE * fit.count), _price(fit)
+    if not explains(model, solver.rows.sample[: max(TEST_ROWS, rows)]):
+        return None
+    some = Rows(solver.rows.sample[: max(4 * TEST_ROWS, rows)])
+    gain = reachable(solver.starts.searches.beside(model, count), some) - reachable(model, some)
+    if count > model.num_classes:
+        return price - gain if gain < min(chance(fit), price / 2) else None
+    return -gain * fit.count / some.count - price if -gain > 2 * price else None
+
+
+def _by_moments(solver: Solver, fit: Fit, count: int) -> float | None:
+    """For faint rows, of which the invariants know nearly as much as the likelihood."""
+    if not relaxed(fit.model) <= IN_THE_MOMENT_FIT:
+        return None
+    misfit, price = solver.starts.moment_misfit(fit.model.num_classes), _price(fit)
+    if count > fit.model.num_classes:
+        return price - max(misfit, 0) if misfit < MOMENT_SHARE * price else None
+    # A poor minimum would pass for a loss, but no spare class stands so far apart.
+    if misfit == math.inf or separations(fit).min() < 2 * math.log(fit.count):
+        return None
+    loss = solver.starts.moment_misfit(count) - misfit
+    return loss - price if loss > price + 3 * math.sqrt(2 * price) else None  # by three deviations
 
 
 def _ruled_out(solver: Solver, fit: Fit, count: int) -> float | None:
-    """The criterion of ``count`` above a settled fit's, if some rows show that it is far above."""
-    some = Rows(solver.rows.sample[: int(max(4 * TEST_ROWS, PATTERN_SHARE * fit.count))])
-    other = solver.starts.searches.beside(fit.estimate, count)
-    gain = reachable(other, some) - reachable(fit.estimate, some)
-    if count > fit.model.num_classes:
-        return 2 * (_price(fit) - gain) if gain < min(chance(fit), _price(fit) / 2) else None
-    loss = -gain * fit.count / some.count
-    return 2 * (loss - _price(fit)) if -gain > 2 * _price(fit) else None
+    """About the nats by which the BIC prefers ``fit`` to ``count`` classes, if a quick test is sure."""
+    if solver.method != "likelihood":
+        return None
+    aligned = float(fit.model.row_snr.min()) > ALIGNABLE_SNR
+    return (_by_pilot if aligned else _by_moments)(solver, fit, count)
+
+
+def _count_by_moments(solver: Solver, most: int) -> int:
+    """The fewest classes that explain the invariants; one, if none do."""
+    price, last = solver.starts.band.dimension * math.log(solver.rows.count) / 2, math.inf
+    for count in range(1, most + 1):
+        if (misfit := solver.starts.moment_misfit(count)) < price:
+            return count
+        if not misfit < last - price:
+            break
+        last = misfit
+    return 1
 
 
 def _has_louder_copy(fit: Fit) -> bool:
@@ -107,10 +138,11 @@ def _has_louder_copy(fit: Fit) -> bool:
 
 
 def _first_fit(solver: Solver, most: int) -> Fit:
-    """With the classes that a pilot shows plainly, or else with one."""
-    rough = solver.method == "likelihood" and solver.settings.start is None
-    start = solver.starts.searches.counted(most) if rough else None
-    fit = solver.fit(1 if start is None else start.num_classes, start)
+    """With the classes that a pilot or the invariants show plainly."""
+    if solver.method != "likelihood" or solver.settings.start is not None:
+        return solver.fit(1)
+    start = solver.starts.searches.counted(most)
+    fit = solver.fit(_count_by_moments(solver, most) if start is None else start.num_classes, start)
     while fit.model.num_classes > 1 and _has_louder_copy(fit):
         fit = solver.fit(fit.model.num_classes - 1, fit.estimate)
     return fit
@@ -120,7 +152,6 @@ def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
     """The fit that the BIC prefers, and the criterion above it of each count that was tried."""
     most = max(1, min(solver.settings.options.max_classes, solver.rows.count // 4))
     first = _first_fit(solver, most)
-    settled: dict[int, bool] = {}
 
     def criterion(fit: Fit) -> float:
         return bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
@@ -128,10 +159,9 @@ def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
     def scored(count: int, previous: Fit | None) -> tuple[Fit | None, float] | None:
         if previous is None:
             return first, criterion(first)
-        if (before := previous.model.num_classes) not in settled:
-            settled[before] = _is_settled(solver, previous)
-        if settled[before] and (excess := _ruled_out(solver, previous, count)) is not None:
-            return None, criterion(previous) + excess
+        if (nats := _ruled_out(solver, previous, count)) is not None:
+            return None, criterion(previous) + 2 * nats
+        before = previous.model.num_classes
         # Halfway to the log likelihood at which the BIC would prefer it, if rows align.
         hurdle = solver.log_likelihood(previous) + _price(previous) * (count - before - 0.5)
         aligned = previous.model.mean_snr > ALIGNABLE_SNR

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.assumptions.noise import SURVEY_ROWS, noise_only
-from mra_torch.model import Model
+from mra_torch.model import Model, Report, silent
 from mra_torch.model.fractional import FractionalShifts
 
 SHORT = 64  # Rows up to this length are cheap as they are.
@@ -34,7 +34,7 @@ def band_of(null: Model, count: int) -> Model:
 
 def resized(model: Model, like: Model) -> Model:
     """``model`` cut or padded to the length of the null model ``like``, which fills the gaps."""
-    if model.d == like.d:
+    if model.row_length == like.d:
         return model
     shared = slice(min(model.d, like.d) // 2 + 1)
     signals = like.signals.new_zeros((len(model), *like.signals.shape[1:]))
@@ -49,3 +49,8 @@ def resized(model: Model, like: Model) -> Model:
         shift_distribution=like.shift_distribution,
         prior=like.prior,
     )
+
+
+def in_band(report: Report, like: Model) -> Report:
+    """``report`` for models in a band of the null model ``like``."""
+    return report if report is silent else lambda model, value: report(resized(model, like), value)

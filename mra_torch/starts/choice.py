@@ -1,5 +1,6 @@
 """Which start to take: the moment fit, or a search on some rows if they can be aligned."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,8 +19,8 @@ from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Model, Noise
 from mra_torch.moments.mean_invariants import MeanInvariants
-from mra_torch.moments.search import identifiable_classes
-from mra_torch.starts.band import band_of, resized
+from mra_torch.moments.search import identifiable_classes, rough_fit
+from mra_torch.starts.band import band_of, in_band, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
 from mra_torch.starts.pilots import Searches
 from mra_torch.starts.uneven import by_two_moments
@@ -27,6 +28,7 @@ from mra_torch.starts.uneven import by_two_moments
 # Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
 # seconds and is worth waiting for.
 QUICK_MOMENT_FIT, SLOW_MOMENT_FIT = 256, 2100
+COUNTING_MOMENT_FIT = 700  # Up to this, a rough one for each count of classes takes seconds.
 ROUGH_ROWS = 4000  # The invariants of so many are start enough for rows that can be aligned.
 SURE_SHAPES = 4.0  # Classes fitted to smooth noise leave over a quarter of their power. Tuned.
 
@@ -49,6 +51,7 @@ class Starts:
         self.searches = Searches(rows, null, self.band, settings, assumptions, hard)
         self._few = Rows(rows.sample[:ROUGH_ROWS])
         self._invariants: dict[int, MeanInvariants] = {}  # by the count of rows; each costs a pass
+        self._misfits: dict[int, float] = {}  # by the count of classes
 
     def random(self, num_classes: int) -> Model:
         """Faint noise, as plain EM starts from."""
@@ -114,11 +117,27 @@ class Starts:
         band, options = self.band, self.settings.options
         if num_classes > identifiable_classes(table(band.d, band.channels, options.order)):
             return None, False
-        order = order_for_starts(band, num_classes, rows.count, options.order)
-        if (known := self._invariants.get(rows.count)) is None or known.table.order < order:
-            self.settings.stage("invariants")
-            known = self._invariants[rows.count] = MeanInvariants.of(rows, band, order)
+        known = self._invariants_of(rows, num_classes)
         options = options.forcing(shifts="fractional") if band.d < self.null.d else options
         settings = replace(self.settings, options=options, start=None)
         solution = by_moment_fit(known, num_classes, settings, will_do)
         return resized(solution.model, self.null), solution.explains
+
+    def _invariants_of(self, rows: Rows, num_classes: int) -> MeanInvariants:
+        order = order_for_starts(self.band, num_classes, rows.count, self.settings.options.order)
+        if (known := self._invariants.get(rows.count)) is None or known.table.order < order:
+            self.settings.stage("invariants")
+            known = self._invariants[rows.count] = MeanInvariants.of(rows, self.band, order)
+        return known
+
+    def moment_misfit(self, num_classes: int) -> float:
+        """The nats that so many classes leave in the invariants; infinite if that is slow to learn."""
+        band = self.band
+        quick = self.has_moments and num_classes * band.d * band.channels**2 <= COUNTING_MOMENT_FIT
+        able = quick and num_classes < identifiable_classes(table(band.d, band.channels, 3))
+        if able and num_classes not in self._misfits:
+            data = self._invariants_of(self.rows, num_classes).up_to(3)
+            stage = self.settings.stage("moments")
+            found = rough_fit(data, num_classes, self.settings.seed, in_band(stage, self.null))
+            self._misfits[num_classes] = found.misfit
+        return self._misfits.get(num_classes, math.inf)

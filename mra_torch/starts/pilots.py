@@ -1,6 +1,7 @@
 """Searches on a pilot of the rows, which grows until what is found holds on other rows too."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,8 +17,8 @@ from mra_torch.data.rows import Rows
 from mra_torch.likelihood.em import minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
-from mra_torch.model import Batch, Model, Noise, Report, silent
-from mra_torch.starts.band import resized
+from mra_torch.model import Batch, Model, Noise, Report
+from mra_torch.starts.band import in_band, resized
 from mra_torch.starts.rivals import challenged
 from mra_torch.starts.search import FIRST_CLASSES, Search
 
@@ -73,13 +74,6 @@ class Searches:
 
         return challenged(model, pilot, self.assumptions, begin)
 
-    def _report(self) -> tuple[Report, Report]:
-        """Begin the stage. The second is for models in the band."""
-        report = self.settings.stage("search")
-        if report is silent:
-            return report, report
-        return report, lambda model, value: report(resized(model, self.null), value)
-
     @cached_property
     def _sample(self) -> Batch:
         """In the band."""
@@ -91,19 +85,29 @@ class Searches:
         """A start with as many classes as a pilot shows plainly, if its rows can be aligned."""
         if shapes.is_noiseless(self.null):
             return None
-        model, count, tell = None, 0, self._report()[1]
+        model = resized(next(growth := self._doubling(self.band, self._sample, most)), self.null)
+        # Spikes and open edges make classes of their own, so the count begins again without those.
+        pilot = self.rows.sample[: pilot_size(self.null, FIRST_CLASSES // 2)]
+        rivals = self.assumptions.rivals(model, pilot)
+        if rival := next((x for x in rivals if x.masks(pilot) and not model.masks(pilot)), None):
+            model = next(growth := self._doubling(rival.select([0]), self.rows.sample, most))
+        if model.mean_snr < ALIGNABLE_SNR:
+            return None
+        *_, model = model, *growth
+        model = resized(self.assumptions.unrivalled(model.select(_unlike(model))), self.null)
+        return self.challenged(self.grown(model.num_classes, [model])[0])
+
+    def _doubling(self, null: Model, sample: Batch, most: int) -> Iterator[Model]:
+        """Models with ever more classes, until those leave no pattern or no more are distinct."""
+        model, count, report = null, 0, in_band(self.settings.stage("search"), self.null)
         while count < most:
             wanted = max(2 * count, FIRST_CLASSES // 2)
-            search = self._search(self._sample[: pilot_size(self.band, wanted)], tell)
-            model = self._nulls(search, self.band, wanted)[0] if model is None else model
-            model = search.doubled(model, count, most)
+            search = self._search(sample[: pilot_size(null, wanted)], report)
+            model = model if count else self._nulls(search, null, wanted)[0]
+            yield (model := search.doubled(model, count, most))
             grew, count = model.num_classes > count, model.num_classes
-            if not grew or explains(model, self._sample[: pilot_size(self.band, count)]):
+            if not grew or explains(model, sample[: pilot_size(null, count)]):
                 break
-        if model is None or model.mean_snr < ALIGNABLE_SNR:
-            return None
-        model = resized(model.select(_unlike(model)), self.null)
-        return self.challenged(self.grown(model.num_classes, [model])[0])
 
     def beside(self, model: Model, num_classes: int) -> Model:
         """The best that a pilot makes of a fit with one class more or fewer."""
@@ -121,7 +125,8 @@ class Searches:
 
         ``effort`` multiplies the first pilot and the patience. With ``white``, it begins in white noise.
         """
-        band, sample, (report, tell) = self.band, self._sample, self._report()
+        band, sample, report = self.band, self._sample, self.settings.stage("search")
+        tell = in_band(report, self.null)
         band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
         starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
         size = pilot_size(band, num_classes) * effort
