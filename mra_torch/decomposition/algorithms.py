@@ -16,6 +16,8 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_count
 from mra_torch.core.tensors import as_tensor
 
+JUDGES = 48  # So many slices show which probe has done best.
+
 
 @contextmanager
 def backend(device: torch.device) -> Iterator[None]:
@@ -39,16 +41,17 @@ def _checked(tensor: Any, rank: int) -> Tensor:
 
 def _orthogonal(tensor: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
     """``Q`` and ``V`` with ``tensor ≈ Σ q ⊗ q ⊗ v`` and ``Q`` orthogonal."""
-    best: list[Tensor] = []
-    for probe in probes:
-        matrix = mode_dot(tensor, probe, 2)
-        vectors = tl.eigh((matrix + matrix.T) / 2)[1]
-        third = (mode_dot(tensor, vectors.T, 0) * vectors.T[..., None]).sum(1).T
-        # The components are orthogonal, so the most energy kept is the least residual.
-        found = [third.square().sum(), vectors, third]
-        best = best or found
-        best = [torch.where(found[0] > best[0], a, b) for a, b in zip(found, best, strict=True)]
-    return best[1], best[2]
+    slices = mode_dot(tensor, probes, 2).movedim(2, 0)
+    bases = torch.stack([tl.eigh((x + x.T) / 2)[1] for x in slices])
+
+    def third(tensor: Tensor, vectors: Tensor) -> Tensor:
+        return (mode_dot(tensor, vectors.T, 0) * vectors.T[..., None]).sum(1).T
+
+    # The components are orthogonal, so the most energy kept is the least residual.
+    some = tensor[..., :: -(-tensor.shape[2] // JUDGES)].contiguous()
+    energies = torch.stack([third(some, vectors).square().sum() for vectors in bases])
+    best = bases[energies.argmax()]
+    return best, third(tensor, best)
 
 
 def _general(tensor: Tensor, rank: int, probes: Tensor) -> list[Tensor]:

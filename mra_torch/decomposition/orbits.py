@@ -18,6 +18,7 @@ from mra_torch.invariants.tables import Table
 
 # Frequency 0 is replaced by this multiple of a typical coefficient, by order of the tensor. Tuned.
 CONSTANT = {3: 3.0, 5: 1.0}
+FLOAT32_NOISE = 1e-4  # Where moments are less exact than this, float32 loses nothing.
 
 
 def average_orbits(copies: Tensor, count: int) -> Tensor:
@@ -44,6 +45,11 @@ def average_orbits(copies: Tensor, count: int) -> Tensor:
     return torch.stack(signals)
 
 
+def _has_slowed(path: list[Tensor]) -> bool:
+    """Whether the last step was under a tenth of the whole way."""
+    return bool(10 * (path[-1] - path[-2]).norm() <= (path[-1] - path[0]).norm())
+
+
 @dataclass(frozen=True)
 class Decomposer:
     """The paper's algorithm: order 3 for one class, order 5 for several.
@@ -64,19 +70,29 @@ class Decomposer:
         return 3 if self.num_classes == 1 else 5
 
     @cached_property
-    def _tensors(self) -> tuple[Tensor, Tensor, float]:
-        """The tensor to decompose, its Gram matrix, and the floor under that's eigenvalues."""
+    def _centred(self) -> tuple[Tensor, Tensor, float]:
+        """The signals' moments without frequency 0, each channel's power, and the noise's."""
         table, device = self.table, self.moments.device
         with_mean = torch.as_tensor((table.index < table.channels).any(1), device=device)
         moments = debias(self.moments, table, self.noise).masked_fill(with_mean, 0)
         power = polyspectrum(moments, layout(table, 2, device)).real.diagonal()[1:].mean(0)
         noise = float(self.noise[table.channels :].mean())
-        power = power.clamp_min(noise / self.count**0.5)
-        moments = add_constant(moments, table, CONSTANT[self.order] * (power / table.d).sqrt())
+        return moments, power.clamp_min(noise / self.count**0.5), noise
+
+    @property
+    def _constant(self) -> Tensor:
+        return CONSTANT[self.order] * (self._centred[1] / self.table.d).sqrt()
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, Tensor, float]:
+        """The tensor to decompose, its Gram matrix, and the floor under that's eigenvalues."""
+        table, device, (moments, power, noise) = self.table, self.moments.device, self._centred
+        moments = add_constant(moments, table, self._constant)
         if self.num_classes == 1:
             spectra = {r: polyspectrum(moments, layout(table, r, device)) for r in (2, 3)}
             second, third = (moment_tensor(x, table.d, r) for r, x in spectra.items())
-            return third, second, 2 * noise / self.count**0.5
+            floor = 2 * noise / self.count**0.5
+            return third.float() if floor > FLOAT32_NOISE * power.max() else third, second, floor
         floor = 2 * noise * (noise + float(power.mean())) / self.count**0.5
         tensor = whitened_fifth(moments, table, self.num_classes, floor)
         return tensor, torch.eye(len(tensor), dtype=tensor.dtype, device=device), 0.0
@@ -89,6 +105,10 @@ class Decomposer:
 
     def by_jennrich(self) -> Tensor:
         """Signals ``(K, C, d)``."""
+        return self._jennrich
+
+    @cached_property
+    def _jennrich(self) -> Tensor:
         signals = self._averaged(self._third(self._start) * self._start.weights)
         if self.num_classes > 1:
             return signals
@@ -99,11 +119,20 @@ class Decomposer:
         return irfft(torch.nn.functional.pad(spectrum * sizes, (1, 0)), n=d, norm="ortho")
 
     def by_cp(self) -> Tensor:
-        found = cp(self._tensors[0], len(self._start.weights), init=self._start)
-        third = self._third(found)
+        tensor, rank = self._tensors[0], len(self._start.weights)
         if self.num_classes > 1:
-            return self._averaged(third * found.weights)
+            found = cp(tensor, rank, init=self._start)
+            return self._averaged(self._third(found) * found.weights)
+        # From the exact orbit of Jennrich's answer, a few iterations do what dozens would.
+        signal = self._jennrich[0] + self._constant[:, None]
+        orbit = shift(signal, torch.arange(rank, device=signal.device)[:, None]).flatten(1).T
+        found = CPTensor((tensor.new_full((rank,), 1 / rank), [orbit.to(tensor)] * 3))
+        path = [found.factors[0] / found.factors[0].norm(dim=0)]
+        while len(path) < 30 and (len(path) < 3 or not _has_slowed(path)):
+            found = cp(tensor, rank, init=found, iterations=1)
+            path.append(found.factors[0])
         # T⁽³⁾ is symmetric, so all three factors are the signal.
+        third = self._third(found)
         same = torch.stack([x * (x * third).sum(0).sign() for x in found.factors]).mean(0)
         return self._averaged(same * (self.table.d * found.weights) ** (1 / 3))
 
@@ -114,5 +143,7 @@ class Decomposer:
         return third * (first * second).sum(0).sign()
 
     def _averaged(self, copies: Tensor) -> Tensor:
-        signals = average_orbits(copies.T.unflatten(1, (-1, self.table.d)), self.num_classes)
+        signals = average_orbits(
+            copies.double().T.unflatten(1, (-1, self.table.d)), self.num_classes
+        )
         return signals - signals.mean(2, True)

@@ -8,7 +8,8 @@ the sum instead.
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
+from operator import mul
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from mra_torch.invariants.tables import Table
 
 # Rows summed in float32 before the total moves to float64; rounding stays near 1e-6.
 MAX_CHUNK = 8192
+TILE = 240  # rows, whose coefficients the compiled kernel keeps in the nearest cache
 # About a minute of uncompiled work on two cores; a cold compile takes 15 s.
 COMPILE_PRODUCTS = 8e10
 
@@ -58,6 +60,7 @@ class Plan:
     low: list[Factors]  # orders 1 and 2, summed directly
     blocks: list[tuple[Factors, Factors]]  # heads and tails
     position: Tensor  # of each entry among the results of both, end to end
+    flipped: Tensor  # the entries whose conjugates are summed
     width: int  # the most products held at once
 
 
@@ -71,8 +74,14 @@ def _distinct(tuples: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 def _plan(table: Table, device: torch.device) -> Plan:
     low = [_factors(table, index, device) for index in table.by_order[1:3]]
     done = sum(len(factors.index) for factors in low)
-    blocks, positions = [], [np.arange(done)]
+    blocks, positions, flips = [], [np.arange(done)], [np.zeros(done, dtype=bool)]
     for order, index in list(enumerate(table.by_order))[3:]:
+        flipped = np.zeros(len(index), dtype=bool)
+        if (
+            order == 5
+        ):  # It or its conjugate has three frequencies up to d/2, and such tails are few.
+            flipped = index[:, 2] // table.channels > table.d // 2
+            index = np.sort(np.where(flipped[:, None], table.negated[index], index))[:, ::-1]
         total = (index[:, : order // 2] // table.channels).sum(1) % table.d
         position = np.empty(len(index), dtype=np.int64)
         ranked = np.argsort(total, kind="stable")
@@ -80,33 +89,66 @@ def _plan(table: Table, device: torch.device) -> Plan:
             heads, row = _distinct(index[members, : order // 2], table.size)
             tails, column = _distinct(index[members, order // 2 :], table.size)
             blocks.append((_factors(table, heads, device), _factors(table, tails, device)))
-            position[members] = done + column * len(heads) + row
+            position[members] = done + row * len(tails) + column
             done += len(heads) * len(tails)
         positions.append(position)
+        flips.append(flipped)
     width = max(len(factors.index) for factors in low + [tails for _, tails in blocks])
-    return Plan(low, blocks, torch.as_tensor(np.concatenate(positions), device=device), width)
+    found = (torch.as_tensor(np.concatenate(x), device=device) for x in (positions, flips))
+    return Plan(low, blocks, next(found), next(found), width)
 
 
 def _sum_by_blocks(planes: Planes, table: Table) -> Tensor:
     plan, spectrum = _plan(table, planes.real.device), planes.complex()
     both = spectrum, spectrum.conj_physical()
     sums = [factors(*both).sum(1) for factors in plan.low]
-    sums += [(tails(*both) @ heads(*both).T).flatten() for heads, tails in plan.blocks]
-    return torch.cat(sums)[plan.position]
+    sums += [(heads(*both) @ tails(*both).T).flatten() for heads, tails in plan.blocks]
+    values = torch.cat(sums)[plan.position]
+    return torch.where(plan.flipped, values.conj(), values)
 
 
-def _sum_products(real: Tensor, imag: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    values = products(Planes(real, imag), index)
-    return values.real.sum(1), values.imag.sum(1)
+def _in_tiles(coefficients: Tensor) -> Tensor:
+    """``(n, C, F)`` as ``(tiles, 2 F C + 2, TILE)``: the two parts of each, and of the constant."""
+    if spare := -len(coefficients) % TILE:
+        coefficients = torch.nn.functional.pad(coefficients, (0, 0, 0, 0, 0, spare))
+    parts = torch.view_as_real(coefficients.mT).reshape(len(coefficients) // TILE, TILE, -1)
+    tiles = parts.new_empty((len(parts), parts.shape[2] + 2, TILE))
+    tiles[:, :-2], tiles[:, -2], tiles[:, -1] = parts.mT, 1, 0
+    return tiles
+
+
+def _sum_tiles(tiles: Tensor, places: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """Each factor is at one of ``places (entries, order)``, conjugated where its sign is -1."""
+    factors = (
+        Planes(tiles.index_select(1, place), tiles.index_select(1, place + 1) * sign[:, None])
+        for place, sign in zip(places.unbind(1), signs.unbind(1), strict=True)
+    )
+    values = reduce(mul, factors)
+    return values.real.sum(2), values.imag.sum(2)
+
+
+@lru_cache(maxsize=8)
+def _places(table: Table, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The other arguments of `_sum_tiles`, for all entries but the first."""
+    index, half = table.index[1:], (table.d // 2 + 1) * table.channels
+    mirrored = (index >= half) & (index < table.size)
+    places = 2 * np.where(mirrored, table.negated[index], index.clip(max=half))
+    signs = np.where(mirrored, -1, 1).astype(np.float32)
+    return torch.as_tensor(places, device=device), torch.as_tensor(signs, device=device)
 
 
 @cache
 def _fused(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """The compiled kernel, or ``None`` on a machine that cannot build it."""
     try:
-        kernel = torch.compile(_sum_products, dynamic=True)  # One kernel serves every d and n.
-        real = torch.zeros(7, 64, dtype=torch.float32, device=device)
-        kernel(real, real.clone(), torch.zeros(5, 3, dtype=torch.int64, device=device))
+        # One kernel serves every d and n. It would check each index again for every few rows.
+        kernel = torch.compile(
+            _sum_tiles, dynamic=True, options={"assert_indirect_indexing": False}
+        )
+        places = torch.zeros(235, 3, dtype=torch.int64, device=device)
+        kernel(
+            torch.zeros(32, 54, TILE, dtype=torch.float32, device=device), places, places.float()
+        )
     except RuntimeError as error:
         reason = str(error).strip().splitlines()[0]
         warnings.warn(f"Summing without torch.compile, which failed: {reason}", stacklevel=1)
@@ -124,7 +166,8 @@ def device_index(table: Table, device: torch.device) -> Tensor:
 def rows_per_chunk(table: Table, device: torch.device) -> int:
     """How many rows `sum_invariants` takes at a time."""
     rows = chunk_rows(max(2 * table.size, _plan(table, device).width), device)
-    return rows if device.type == "cuda" else min(max(rows, 512), MAX_CHUNK) // 64 * 64 + 16
+    rows = rows if device.type == "cuda" else min(max(rows, 2 * TILE), MAX_CHUNK)
+    return rows // TILE * TILE or rows
 
 
 def repays_compiling(table: Table, count: int) -> bool:
@@ -142,10 +185,8 @@ def sum_invariants(coefficients: Tensor, table: Table, compile: bool = False) ->
     total = torch.zeros(len(table.index), dtype=torch.complex128, device=device)
     total[0] = len(coefficients)
     for chunk in coefficients.detach().split(rows_per_chunk(table, device)):
-        planes = unfold(chunk, table.d)
         if kernel is None:
-            total[1:] += _sum_by_blocks(planes, table)
-        else:
-            index = device_index(table, device)[1:]
-            total[1:] += torch.complex(*kernel(planes.real, planes.imag, index))
+            total[1:] += _sum_by_blocks(unfold(chunk, table.d), table)
+        elif len(chunk):
+            total[1:] += torch.complex(*kernel(_in_tiles(chunk), *_places(table, device))).sum(0)
     return total
