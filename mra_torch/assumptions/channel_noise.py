@@ -101,7 +101,8 @@ class IndependentChannels(Assumption):
         residuals, old = Residuals.of(model, rows, self.seed), _rotation(model)
         live = self.null.noise.dof.any(1)
         times = (residuals.regular | ~model.noise.dof.any(1, True)).all(1, True)
-        samples = _mixed(old.T, (residuals.centred()[0] * times).double())
+        samples = (residuals.centred()[0] * times).double()
+        samples = _mixed(old.T, samples) if model.is_rotated else samples
         count = float(times.sum()) + 1e-9
         covariance = torch.einsum("nat,nbt->ab", samples, samples) / count
         by_chance = (model.channels + SIGNIFICANT * 2) / count * (1 + 3 * model.noise.memory)

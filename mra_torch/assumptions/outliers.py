@@ -113,7 +113,7 @@ def _is_heavy(residuals: Residuals) -> bool:
     return all(_kurtosis(_evened(x)) > LEAST_GAIN for x in (plain, residuals))
 
 
-def _has_a_spike(model: Model) -> bool:
+def has_a_spike(model: Model) -> bool:
     """Whether one sample holds most of some class, which has then taken in the outliers."""
     samples = samples_of(model.signals, model.d)
     squares = (samples - samples.median(2, True).values).square().flatten(1)
@@ -174,7 +174,7 @@ class NoOutliers(Assumption):
     def rivals(self, model: Model, pilot: Batch) -> list[Model]:
         if model.outliers.rounds:
             return []
-        if not (_has_a_spike(model) or _is_heavy(self._residuals(model, pilot))):
+        if not (has_a_spike(model) or _is_heavy(self._residuals(model, pilot))):
             return []
         # From nothing, since spikes pass for loud rows and make classes of their own.
         empty = replace(model.select([0]), row_noise=RowNoise(), noise=Noise.like(model.noise))

@@ -106,7 +106,7 @@ class WholeShifts(Assumption):
     def _wraps_around(self, sample: Tensor) -> bool:
         if self.choice != "auto" or self._distribution.uneven:
             return self.choice == "whole"
-        long = 8 * self.null.d > WRAP_TRIPLES and len(sample) >= PEAK_ROWS
+        long = 8 * self.null.dimension > WRAP_TRIPLES and len(sample) >= PEAK_ROWS
         if long and peaks_are_whole(sample, self.null):
             return True
         return triples_wrap_around(sample, self.null, self.seed)

@@ -87,7 +87,8 @@ def pilot_em(
 ) -> tuple[Model, float]:
     """EM on a few rows and a coarse grid, until it crawls. Returns about its log likelihood too.
 
-    It stops within ``iterations``. Every fourth one calls ``retune``, for what the M step leaves.
+    It stops within ``iterations``, or sooner if it stands still. Every fourth one calls ``retune``,
+    for what the M step leaves.
     """
     value = -math.inf
     for iteration in range(iterations.stop):
@@ -97,7 +98,8 @@ def pilot_em(
         report(model, value / len(pilot))
         model = m_step(model, stats)
         model = retune(model) if iteration % 4 == 1 else model
-        if iteration in iterations and abs(value - last) < pilot_margin(model, pilot) / 8:
+        slow = 8 if iteration in iterations else 2000 if iteration > 1 else math.inf
+        if abs(value - last) < pilot_margin(model, pilot) / slow:
             break
     return model, value
 

@@ -76,7 +76,7 @@ def _strongest(model: Model, width: int) -> Tensor:
     chosen = chosen.view_as(used) & used
     signals, always = chosen[..., None].expand(len(model), -1, -1, 2), chosen.new_ones
     shifts = parameters.shift_probabilities(model) > 0
-    entries = parameters.Entries(signals, always(len(model)), always(len(chosen)), chosen, shifts)
+    entries = parameters.Entries(signals, always(len(model)), chosen.any(1), chosen, shifts)
     return entries.joined().nonzero()[:, 0]
 
 

@@ -95,9 +95,11 @@ class FractionalShifts(Shifts):
     def energy(self, signals: Tensor, precision: Tensor) -> Tensor:
         if self.is_unitary:
             return super().energy(signals, precision)
-        last = (torch.view_as_real(signals)[:, :, -1:] * self._waves(0.5, precision)).sum(3)
-        rest = super().energy(signals[..., :-1], precision[..., :-1])
-        return rest + (precision[..., None, :, -1:] * last.square()).sum(-2)
+        # (a cos + b sin)² is half of a² + b², and a wave of twice the frequency.
+        last, weights = signals[..., -1], precision[..., None, :, -1] / 2
+        wave = torch.view_as_real((weights * last.square()).sum(-1)) @ self._waves(1, precision).T
+        mean = super().energy(signals[..., :-1], precision[..., :-1])
+        return mean + (weights * power(last)).sum(-1, True) + wave
 
     def normal(self, signals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         predicted, mass = super().normal(signals, weights)

@@ -15,7 +15,7 @@ from mra_torch.core.fourier import correlator, fast_length
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.em import minibatch_em, pilot_em
-from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.information import ALIGNABLE_SNR, CERTAIN_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Noise, Report
 from mra_torch.starts.band import in_band, resized
@@ -140,7 +140,10 @@ class Searches:
             if not len(others):  # Noise yields under three nats per parameter.
                 generalises = evidence * size > 3 * model.dimension * num_classes
                 break
-            if generalises := search.evidence(model, null, others) > GENERALISES * evidence > 0:
+            held_out = search.evidence(model, null, others)
+            # Where rows surely align, the noise in the classes accounts for a known gap.
+            gap = model.dimension * num_classes / size * (held_out > CERTAIN_SNR)
+            if generalises := held_out > GENERALISES * (evidence - gap) and evidence > 0:
                 break
             size, starts, afresh = 4 * size, [model], True
         model, pilot = resized(model, self.null), self.rows.sample[:size]

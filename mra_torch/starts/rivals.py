@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 
 from mra_torch.assumptions.base import DECISIVE
+from mra_torch.assumptions.outliers import has_a_spike
 from mra_torch.assumptions.together import Assumptions
 from mra_torch.likelihood.em import pilot_margin
 from mra_torch.likelihood.information import ALIGNABLE_SNR
@@ -32,7 +33,7 @@ def challenged(
     best, to_beat = start, None
     # No rival can do much where aligned rows leave nothing but white noise.
     textbook = not (best.noise.memory or best.scales_rows) and best.row_snr.min() > ALIGNABLE_SNR
-    explained = textbook and explains(best, pilot)
+    explained = textbook and not has_a_spike(best) and explains(best, pilot)
     for _ in () if explained else assumptions.all:  # Each winner may make a case for another.
         for rival in assumptions.rivals(best, pilot):
             if to_beat is None:
