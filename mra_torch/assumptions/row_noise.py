@@ -34,10 +34,10 @@ class StudentNoise(RowNoise):
     def log_joint(self, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
         dtype, size = terms.cross.dtype, terms.dimension
         nu = size.new_zeros(()) + self.nu  # A layer's is a tensor.
-        rate = torch.addcmul((1 + terms.energy / nu).to(dtype), terms.cross, -2 / nu)
+        rate = (terms.cross * (-2 / nu).to(dtype)).add_((1 + terms.energy / nu).to(dtype))
         rate = rate.add_(terms.norm[:, None, None] / nu).clamp_min_(1)
         shape = ((nu + size) / 2).to(dtype)[:, None, None]
-        logits = torch.addcmul(terms.log_prior.to(dtype), rate.log2(), shape * -math.log(2))
+        logits = (rate.log2() * (shape * -math.log(2))).add_(terms.log_prior.to(dtype))
         constant = ((nu + size) / 2).lgamma() - size * ((nu * math.pi).log() / 2)
         return logits, constant - (nu / 2).lgamma(), shape * (2 / nu) / rate
 

@@ -15,7 +15,7 @@ from mra_torch.core.fourier import correlator, fast_length
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.em import minibatch_em, pilot_em
-from mra_torch.likelihood.information import ALIGNABLE_SNR, CERTAIN_SNR
+from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Noise, Report
 from mra_torch.starts.band import in_band, resized
@@ -29,6 +29,7 @@ LONG_PILOT_VALUES = 1 << 20
 CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
+SURE_NATS = 100  # or gains this on each: long rows then align, however noisy the classes still are
 ALIKE = 0.9  # the cosine from which two classes may be one signal
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
@@ -140,10 +141,8 @@ class Searches:
             if not len(others):  # Noise yields under three nats per parameter.
                 generalises = evidence * size > 3 * model.dimension * num_classes
                 break
-            held_out = search.evidence(model, null, others)
-            # Where rows surely align, the noise in the classes accounts for a known gap.
-            gap = model.dimension * num_classes / size * (held_out > CERTAIN_SNR)
-            if generalises := held_out > GENERALISES * (evidence - gap) and evidence > 0:
+            needed = min(GENERALISES * evidence, SURE_NATS)
+            if generalises := search.evidence(model, null, others) > needed > 0:
                 break
             size, starts, afresh = 4 * size, [model], True
         model, pilot = resized(model, self.null), self.rows.sample[:size]
