@@ -14,6 +14,7 @@ SPEED = {
     "moments": speed.moments,
     "em": speed.against_em,
     "passes": passes.passes,
+    "device_work": passes.device_work,
     "methods": speed.methods,
     "images": speed.images,
     "layers": layers.layers,

@@ -8,6 +8,7 @@ import mra_torch as mra
 from benchmarks import baselines
 from benchmarks.tools import timed
 from benchmarks.verdicts import MODELLED
+from tests.device_work import DeviceWork
 from tests.helpers import true_error
 
 # K, d, n and σ, then the flaws; `channels`, `repeats` and `auto` are read here.
@@ -94,3 +95,25 @@ def dearest(device):
     rows = [measured(random_job(seed), device, seed)[0] for seed in range(RANDOM_JOBS)]
     rows.sort(key=lambda row: -row["passes"])
     yield from [*rows[:DEAREST], rows[len(rows) // 2]]
+
+
+def device_work(device):
+    """What the default fit asks of its device. Each host read makes the host wait for a GPU."""
+    plain, auto = (2, 50, 100_000, 2.5, {}), (5, 40, 50_000, 1.0, {"auto": True})
+    jobs = {
+        described(job): partial(mra.recover, simulated(job, device)[1], classes)
+        for job, classes in (
+            (JOBS[-1], 3),
+            (plain, 2),
+            ((2, 50, 10**6, 2.5, {}), 2),
+            (auto, "auto"),
+        )
+    }
+    stack = mra.simulate_images(
+        mra.particle_views(4, 41).to(device), 4000, 0.1, max_offset=2
+    ).images
+    jobs["4,000 images, K=4"] = partial(mra.recover_images, stack, 4)
+    for name, job in jobs.items():
+        with DeviceWork() as work:
+            job()
+        yield {"job": name, "operations": work.operations, "host reads": work.reads}

@@ -129,18 +129,19 @@ class EqualGain(Assumption):
 
 def _score(model: Model, rows: Batch) -> tuple[float, float]:
     """At equal gains: a first estimate of their variance, and its score in deviations."""
-    likelihood, scores, information, bias = Likelihood(model), [], 0.0, 0.0
+    likelihood, found = Likelihood(model), []
     for terms in map(likelihood.terms, likelihood.chunks([rows])):
         energy = terms.energy.to(terms.cross)
         excess, posterior = terms.cross - energy, likelihood.e_step(terms)
-        bias += float((posterior.first * excess).sum()) / len(rows)
-        expected = (posterior.responsibilities * energy).sum((1, 2))
-        scores.append((posterior.first * excess.square_()).sum((1, 2)) - expected)
-        information += float(expected.double().square().sum())
+        first = posterior.first * excess
+        sums = first, first * excess, posterior.responsibilities * energy
+        found.append(torch.stack([x.sum((1, 2)) for x in sums]))
+    excess, squares, expected = torch.cat(found, 1).double()
     # A prior shrinks the signals, which long rows all show as the same excess.
-    score = torch.cat(scores).double() - bias**2
-    total = float(score.sum())
-    return total / (information + 1e-300), total / (float(score.norm()) + 1e-300)
+    score = squares - expected - excess.mean() ** 2
+    sizes = torch.stack([expected.square().sum(), score.norm()])
+    variance, deviations = (score.sum() / (sizes + 1e-300)).tolist()
+    return variance, deviations
 
 
 def _scaled(model: Model, excess: Tensor, energy: Tensor) -> Model:

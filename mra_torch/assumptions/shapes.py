@@ -6,6 +6,7 @@ residual as new evidence, is believed less.
 """
 
 import math
+from functools import lru_cache
 
 from mra_torch.model import Model
 
@@ -13,6 +14,7 @@ NOISELESS = 2e-3  # the upper half of the rows' spectrum, over its mean. Tuned o
 DOUBT = 0.05  # nats per value: a new assumption must explain a tenth of what is left
 
 
+@lru_cache(maxsize=1)  # A fit asks often, about one model.
 def is_noiseless(null: Model) -> bool:
     """Whether the rows are so smooth that they can hold next to no white noise."""
     spectrum = null.noise.variance[:, 1:]

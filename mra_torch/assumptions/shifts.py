@@ -19,6 +19,7 @@ from mra_torch.assumptions.base import (
 )
 from mra_torch.assumptions.shapes import doubt
 from mra_torch.assumptions.shift_distribution import UniformShifts
+from mra_torch.core.devices import chunk_rows
 from mra_torch.core.fourier import correlator, half_spectrum, samples_of
 from mra_torch.invariants.products import products
 from mra_torch.likelihood.e_step import pass_over, statistics
@@ -29,7 +30,7 @@ from mra_torch.model.fractional import FIT_POINTS, TEST_POINTS, FractionalShifts
 
 FRACTIONAL_NATS = 8.0  # Whole shifts are kept against odds of up to 3,000 to 1.
 PEAK_ROWS, REFERENCES, FINER = 52, 4, 4  # A dozen matches at whole lags of four are significant.
-WRAP_TRIPLES, BLOCK_VALUES = 8192, 1 << 19  # so that a block of the test stays in cache
+WRAP_TRIPLES = 8192
 
 
 def fractional(model: Model, per_turn: float = FIT_POINTS) -> Model:
@@ -59,14 +60,15 @@ def triples_wrap_around(sample: Tensor, null: Model, seed: int) -> bool:
     triples = random.permutation(np.unique(np.sort(triples, 1), axis=0))[:wanted]
     index = torch.as_tensor(triples, device=sample.device)
     whitening = null.noise.whitening.flatten().to(sample.dtype)[:, None]
-    seen, start, total, variance = None, 0, 0.0, 0.0
+    seen, start, (total, variance) = None, 0, null.weights.new_zeros(2)
+    most = chunk_rows(2 * len(index) + 1, sample.device)
     while len(index) and start < len(sample):
-        block = sample[start : start + min(max(start // 2, 64), BLOCK_VALUES // len(index))]
+        block = sample[start : start + min(max(start // 2, 64), most)]
         values = products(block.flatten(1).T.contiguous() * whitening, index)
         if seen is not None:
             scores = (seen.conj() @ values).real
-            total, variance = total + float(scores.sum()), variance + float(scores.square().sum())
-            if total > SIGNIFICANT * math.sqrt(variance):
+            total, variance = total + scores.sum(), variance + scores.square().sum()
+            if total > SIGNIFICANT * variance**0.5:
                 return True
         seen = values.sum(1) if seen is None else seen + values.sum(1)
         start += len(block)

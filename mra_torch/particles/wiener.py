@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d, one_hot
+from torch.nn.functional import avg_pool1d
 
 from mra_torch.core.tensors import power
 from mra_torch.images.disc import Disc
@@ -21,7 +21,7 @@ def rings_of(disc: Disc) -> Tensor:
 
 def by_ring(values: Tensor, disc: Disc) -> Tensor:
     """``values (K, Q, M)``, summed over each ring's degrees of freedom."""
-    members = one_hot(rings_of(disc).flatten(), disc.width // 2 + 1)
+    members = rings_of(disc).view(-1, 1) == torch.arange(disc.width // 2 + 1, device=values.device)
     return (values * disc.bessel.dof).flatten(1) @ members.to(values)
 
 

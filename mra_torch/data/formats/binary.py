@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,27 +28,39 @@ ARCHIVE_MEMORY_BYTES = 1 << 26
 IMOD_STAMP = 1146047817
 
 
-def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
-    """The shape, type and least size in bytes of an .npy stream."""
-    version = np.lib.format.read_magic(file)
-    first, later = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
-    reader = first if version == (1, 0) else later
-    shape, _, dtype = reader(file)
-    return shape, dtype, file.tell() + math.prod(shape) * dtype.itemsize
+class Header(NamedTuple):
+    """Of an .npy stream."""
+
+    shape: tuple[int, ...]
+    by_column: bool
+    dtype: np.dtype[Any]
+    offset: int
+
+    @classmethod
+    def of(cls, file: Any) -> "Header":
+        version = np.lib.format.read_magic(file)
+        first, later = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
+        return cls(*(first if version == (1, 0) else later)(file), file.tell())
+
+    @property
+    def size(self) -> int:
+        """The stream's least, in bytes."""
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
 
 def npy(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
-        shape, dtype, size = _header(file)
+        shape, by_column, dtype, offset = header = Header.of(file)
     if dtype.kind not in NUMERIC:
         pickled = "pickled Python objects, which are never loaded"
         what = pickled if dtype.hasobject else f"values of type {dtype}"
         raise ValueError(f"it holds {what}. Save a rectangular array of numbers")
-    if path.stat().st_size < size:
+    if path.stat().st_size < (size := header.size):
         raise ValueError(
             f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}"
         )
-    return {"": Stored(shape, lambda where: np.load(path, "r", allow_pickle=False)[where])}
+    mapped = partial(np.memmap, path, dtype, "r", offset, shape, "F" if by_column else "C")
+    return {"": Stored(shape, lambda where: mapped()[where])}  # A map that stays would fill memory.
 
 
 def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
@@ -72,7 +84,7 @@ def npz(path: Path) -> dict[str, Stored]:
         for name in archive.namelist():
             if name.endswith(".npy"):
                 with archive.open(name) as member:
-                    shape, dtype, _ = _header(member)
+                    shape, _, dtype, _ = Header.of(member)
                 if dtype.kind in NUMERIC:
                     found[name.removesuffix(".npy")] = _member(path, name, shape)
     return found
