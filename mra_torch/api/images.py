@@ -15,6 +15,7 @@ from mra_torch.core.devices import full_precision, resolve_device
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import MAX_BOX, MAX_CROP, check_count, check_memory, check_range
 from mra_torch.core.tensors import moved
+from mra_torch.data.pulse import PULSE
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.source import Source, as_source
 from mra_torch.images.ctf import STATES
@@ -129,7 +130,7 @@ def recover_images(
         ranks.shard.kept = None
         return final_result(ranks, monitor, request, detail, share is not None, state, model)
 
-    with torch.no_grad(), full_precision():
+    with torch.no_grad(), full_precision(), PULSE.heard_by(monitor.on_beat):
         return moved(ranks.run(classify), source.device)
 
 

@@ -16,6 +16,7 @@ from mra_torch.core.devices import full_precision, resolve_device
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_sigma
 from mra_torch.core.tensors import moved
+from mra_torch.data.pulse import PULSE
 from mra_torch.data.ranks import Ranks
 from mra_torch.data.rows import Rows, SourceRows, sample_size
 from mra_torch.data.source import as_source
@@ -94,7 +95,7 @@ def recover(
         raise InputError(f"method={method} takes no start.")
     decided = ("shifts", "noise") if method in checks.ONE_PASS else CHOICES
     run = Run(Request(method, classes, dtype, home, decided, levels), settings, start, monitor)
-    with torch.no_grad(), full_precision():
+    with torch.no_grad(), full_precision(), PULSE.heard_by(monitor.on_beat):
         if source is None:
             return run.on_moments(observations, device)
         ranks = Ranks(source, device, group, monitor.on_read)

@@ -23,7 +23,7 @@ class Bars:
 
     def __init__(self) -> None:
         self.bar: Any = None
-        self.stage, self.steps = "", 0
+        self.stage, self.steps, self.read = "", 0, 0.0
 
     def __call__(self, event: Progress) -> None:
         if event.stage != self.stage:
@@ -34,7 +34,9 @@ class Bars:
         if event.objective is not None:
             self.steps += 1
             self.bar.set_postfix_str(f"step {self.steps}, objective {event.objective:.6g}", False)
-        share = 1 - 0.85**self.steps if event.read is None else event.read
+        share = 1 - 0.85**self.steps
+        if event.read not in (None, self.read):
+            share = self.read = event.read or 0.0
         share = 1 if event.stage_finished else share
         self.bar.update(round(100 * share) - self.bar.n)
 

@@ -1,7 +1,10 @@
-"""Whether this process is getting on with its share of a pass, for a watchdog to look at."""
+"""Whether this process is getting on with its work, for a watchdog and a progress bar to look at."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_LISTENER = ContextVar[Callable[[], None]]("listener", default=lambda: None)
 
 
 class Pulse:
@@ -11,6 +14,16 @@ class Pulse:
 
     def beat(self) -> None:
         self.beats += 1
+        _LISTENER.get()()
+
+    @contextmanager
+    def heard_by(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Meanwhile each beat of this thread calls ``listener``."""
+        token = _LISTENER.set(listener)
+        try:
+            yield
+        finally:
+            _LISTENER.reset(token)
 
     @contextmanager
     def passing(self) -> Iterator[None]:

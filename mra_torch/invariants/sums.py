@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
+from mra_torch.data.pulse import PULSE
 from mra_torch.invariants.products import Planes, products, unfold
 from mra_torch.invariants.tables import Table
 
@@ -185,6 +186,7 @@ def sum_invariants(coefficients: Tensor, table: Table, compile: bool = False) ->
     total = torch.zeros(len(table.index), dtype=torch.complex128, device=device)
     total[0] = len(coefficients)
     for chunk in coefficients.detach().split(rows_per_chunk(table, device)):
+        PULSE.beat()
         if kernel is None:
             total[1:] += _sum_by_blocks(unfold(chunk, table.d), table)
         elif len(chunk):

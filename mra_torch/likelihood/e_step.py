@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
+from mra_torch.data.pulse import PULSE
 from mra_torch.data.rows import Rows
 from mra_torch.model import Batch, Innovations, Model, Operator, Shifts, Statistics, Terms
 
@@ -94,7 +95,9 @@ class Likelihood:
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Projection]:
         for batch in batches:
-            yield from map(self.project, batch.split(self.chunk_size))
+            for part in batch.split(self.chunk_size):
+                PULSE.beat()
+                yield self.project(part)
 
     def project(self, batch: Batch) -> Projection:
         model = self.model
@@ -235,6 +238,7 @@ class Likelihood:
 
     def by_row(self, batch: Batch, hard: bool = False) -> Statistics:
         """The statistics of each row of a batch no larger than a chunk."""
+        PULSE.beat()
         chunk = self.project(batch)
         posterior = self.e_step(self.terms(chunk), hard)
         sums = self._sums(chunk, posterior, per_row=True)

@@ -30,7 +30,8 @@ CERTAIN_SNR = 2 * ALIGNABLE_SNR + 1  # Next to no row is then misaligned, so EM 
 DENSE_FEWEST, DENSE_ALIGNED, DENSE_UNALIGNED = 64, 400, 1600
 # With m rows for P parameters, a Newton step leaves about P/m of the gain it set out to make.
 FEWEST_ROWS_PER_PARAMETER, MOST_ROWS_PER_PARAMETER = 16, 200
-FEWEST_ROWS_PER_CLASS = 400  # which gives each variance to about 7%
+# These give each variance to about 14% and 7%. Between them, a quarter as many as the data have.
+FEWEST_ROWS_PER_CLASS, ENOUGH_ROWS_PER_CLASS = 100, 400
 DRAWN_SHARE = 1 / 12  # of the data's rows: drawing and scoring them costs under half a pass
 
 
@@ -198,4 +199,5 @@ def width_for(model: Model, count: float) -> int:
 def budget_for(model: Model, count: float) -> float:
     """Rows to draw for a data set of ``count``."""
     width = min(3 * model.signals.numel(), DENSE_ALIGNED)
-    return min(DRAWN_SHARE * count, MOST_ROWS_PER_PARAMETER * width)
+    enough = min(count / 4, ENOUGH_ROWS_PER_CLASS * len(model))
+    return max(min(DRAWN_SHARE * count, MOST_ROWS_PER_PARAMETER * width), enough)

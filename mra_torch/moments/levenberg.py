@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mra_torch.data.pulse import PULSE
 from mra_torch.moments.problem import MomentProblem
 
 MAX_STEPS = 150  # Tuned: starts that end well take a few dozen.
@@ -48,6 +49,7 @@ def descend(
     # Below this the residuals are rounding errors.
     floor = torch.finfo(ridge.dtype).eps ** 2 * 100 * float(problem.root_weights.square().sum())
     for step in range(steps):
+        PULSE.beat()
         matrix, gradient = problem.normal_equations(unknowns)
         strength = ridge * (costs / problem.dof).clamp_max(1)[:, None]
         gradient = torch.addcmul(gradient[..., 0], strength, unknowns)

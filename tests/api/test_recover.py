@@ -185,3 +185,18 @@ def test_units_whose_squares_overflow(units):
     assert scaled.predicted_error == pytest.approx(plain.predicted_error, rel=1e-3)
     errors = mra.match(scaled.signals, signals * units), mra.match(plain.signals, signals)
     assert errors[0].error == pytest.approx(errors[1].error, rel=1e-3)
+
+
+def test_a_long_step_still_gives_word(monkeypatch):
+    rows, events = mra.simulate(torch.randn(2, 20), 500, 0.3).observations, []
+    monkeypatch.setattr("mra_torch.results.progress.QUIET_SECONDS", -1)  # as if each were long
+
+    def callback(event):
+        events.append(event)
+        if event.stage_finished:
+            event.result.assign(rows)  # which must not call back in turn
+
+    mra.recover(rows, 2, callback=callback)
+    words = [event for event in events if event.result is None]
+    assert {event.stage for event in words} >= {"moments", "likelihood"}
+    assert all(event.read == 0 for event in words)
