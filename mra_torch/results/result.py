@@ -31,7 +31,7 @@ class Result:
     spare: tuple[int, ...]  # classes that the data do not need; flat, and of weight 0
     decisions: dict[str, str]  # the value that each ``auto`` option took
     set_aside: dict[str, int]  # rows left out, by cause
-    criteria: dict[int, float]  # with num_classes="auto": each count's BIC above the lowest
+    criteria: dict[int, float]  # with num_classes="auto": the BIC above the lowest, by count tried
     notes: tuple[str, ...]
     count: int  # rows used
     log_likelihood: float | None  # per row, in the model's own units

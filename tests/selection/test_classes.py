@@ -38,3 +38,26 @@ def test_repeated_rows_are_no_further_evidence():
     assert repeated.num_classes == 2
     assert repeated.decisions == once.decisions
     assert repeated.predicted_error == pytest.approx(once.predicted_error, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("classes", "d", "n", "sigma"),
+    [(11, 48, 6000, 0.6), (2, 30, 40_000, 1.9), (1, 30, 20_000, 2.2)],
+)
+def test_a_plain_count_is_fitted_once(classes, d, n, sigma):
+    rows, fitted = mra.simulate(torch.randn(classes, d), n, sigma).observations, []
+
+    def callback(event):
+        if event.stage_finished and event.stage == "likelihood":
+            fitted.append(event.result.model.num_classes)
+
+    result = mra.recover(rows, "auto", callback=callback)
+    assert fitted == [classes]
+    assert set(result.criteria) == {classes - 1, classes, classes + 1} - {0}
+    assert min(result.criteria.values()) == result.criteria[classes]
+
+
+def test_spikes_are_not_counted_as_classes():
+    rows = mra.simulate(torch.randn(2, 30), 1500, 0.5, spikes=0.02).observations
+    result = mra.recover(rows, "auto")
+    assert (result.num_classes, result.decisions["outliers"]) == (2, "samples")
