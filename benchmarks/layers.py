@@ -17,10 +17,10 @@ def both_ways(layer, x):
 
 
 def peer(d):
-    """PyPI's `bispectrum`, which needs Python 3.12."""
+    """PyPI's `bispectrum`, if it is installed."""
     try:
         from bispectrum import CnonCn
-    except (ImportError, OSError):
+    except ImportError, OSError:
         return None
     return CnonCn(d, selective=False)
 

@@ -55,7 +55,7 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
 
     cells = [header] + [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+    return "\n".join("  ".join(map(str.rjust, row, widths, strict=True)) for row in cells)
 
 
 def summary_text(

@@ -124,7 +124,7 @@ def diagnostics_figure(result: Result) -> Figure:
     if wanted[2]:
         axes, shifts = next(panels), np.arange(model.d) - model.d // 2
         for k in shown:
-            shares = result.shift_distribution[k].cpu()[shifts]
+            shares = result.shift_distribution[k].numpy(force=True)[shifts]
             axes.step(shifts * (360 / model.d if images else 1), shares, where="mid")
         axes.set(title="Shift distribution", xlabel="degrees" if images else "samples")
     if wanted[3]:

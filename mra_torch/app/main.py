@@ -41,7 +41,7 @@ def check_arguments(arguments: list[str]) -> None:
                     override.value(), list | dict
                 )
                 plain = is_text and (sweeping or not override.is_sweep_override())
-            except (OverrideParseException, HydraException):
+            except OverrideParseException, HydraException:
                 plain = False
             if not plain:
                 escaped = value.replace('"', '\\"')
@@ -52,14 +52,14 @@ def check_arguments(arguments: list[str]) -> None:
 
 
 def _allow_lazy_help() -> None:
-    """Python 3.14's argparse refuses the object that Hydra passes as a help text."""
-    if (check := getattr(argparse.ArgumentParser, "_check_help", None)) is not None:
+    """argparse refuses the object that Hydra passes as a help text."""
+    check = argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
 
-        def lenient(parser: argparse.ArgumentParser, action: Any) -> None:
-            if isinstance(action.help, str):
-                check(parser, action)
+    def lenient(parser: argparse.ArgumentParser, action: Any) -> None:
+        if isinstance(action.help, str):
+            check(parser, action)
 
-        setattr(argparse.ArgumentParser, "_check_help", lenient)  # noqa: B010
+    argparse.ArgumentParser._check_help = lenient  # type: ignore[attr-defined]
 
 
 def job(composed: DictConfig) -> None:
@@ -115,6 +115,6 @@ def main() -> None:
     except OSError as error:
         name = error.filename or "the run folder"
         sys.exit(f"Error: Cannot write {name}: {error.strerror or error}.")
-    except (MemoryError, torch.OutOfMemoryError):
+    except MemoryError, torch.OutOfMemoryError:
         advice = "Use fewer classes or shorter rows, or another device."
         sys.exit(f"Error: The job ran out of memory. {advice}")

@@ -2,7 +2,7 @@
 
 import difflib
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -11,8 +11,6 @@ from mra_torch.assumptions.options import Options
 from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_count
 from mra_torch.simulation.flaws import Flaws
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ DATA = {
 }
 
 
-def typed(schema: type[T], values: Any, prefix: str = "") -> T:
+def typed[T](schema: type[T], values: Any, prefix: str = "") -> T:
     """``values`` as a ``schema``. Hydra alone would accept ``+typo=3`` in silence."""
     assert is_dataclass(schema)
     names = [field.name for field in fields(schema)]

@@ -22,7 +22,7 @@ class Revision(NamedTuple):
     nats: float
 
     @classmethod
-    def by_value(cls, fit: Fit, found: tuple[Model, float] | None) -> "Revision | None":
+    def by_value(cls, fit: Fit, found: tuple[Model, float] | None) -> Revision | None:
         """From a model, if any, and the nats that it gains on each value of a row."""
         return found and cls(found[0], found[1] * fit.count * fit.model.dimension)
 

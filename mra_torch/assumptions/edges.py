@@ -95,7 +95,7 @@ def _with_shifts(model: Model, rows: Batch) -> Model:
 
 def _span(model: Model, outside: float) -> int:
     """The samples between the shifts that leave this share of the rows on either side."""
-    shares = model.weights @ model.shift_distribution.by_sample(model.d)
+    shares = (model.weights[:, None] * model.shift_distribution.by_sample(model.d)).sum(0)
     below = shares.roll(model.d // 2).cumsum(0)
     return int(((below > outside) & (below < 1 - outside)).sum())
 

@@ -93,7 +93,7 @@ class Screen:
             [],
         )
         for part in components.split(size, 1):
-            even, odd = map(inner_products, self.templates, part)
+            even, odd = map(inner_products, self.templates, part, strict=True)
             peaks.append(even.add_(odd.abs_()).view(classes, -1, part.shape[1]).amax(1))
         priors = self.log_weights[:, None] - self.energies @ gram.flatten(1).T
         logits = torch.cat(peaks, 1).view(classes, len(rows), -1) + priors[..., None]

@@ -65,7 +65,7 @@ class SampleBasis(Basis):
         return self.shape[-1]
 
     @classmethod
-    def fit(cls, sample: Tensor, name: str, keep_junk: bool, gaps: bool) -> "SampleBasis":
+    def fit(cls, sample: Tensor, name: str, keep_junk: bool, gaps: bool) -> SampleBasis:
         """The basis in which the usable rows of a random ``sample`` have unit variance."""
         found, wanted = [], min(CALIBRATION_ROWS, max(CALIBRATION_VALUES // sample[0].numel(), 128))
         for part in sample.split(wanted):

@@ -21,7 +21,7 @@ def resolve_device(device: str | torch.device | None, default: torch.device = CP
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         chosen = None
     if chosen is None or chosen.type not in ("cpu", "cuda"):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {device!r}.")

@@ -35,7 +35,7 @@ def check_range(name: str, value: Any, low: float = 0, high: float = float("inf"
     """``value`` as a float, if it is finite and from ``low`` to ``high``."""
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         number = float("nan")
     if not (low <= number <= high and number < float("inf")):
         bounds = f"from {low} to {high}" if high < float("inf") else f"of at least {low}"

@@ -1,18 +1,15 @@
 """Moving chunks to the device that computes."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from mra_torch.core.tensors import map_tensors, moved
 
-T = TypeVar("T")  # a tensor, or a value that holds some
 
-
-def feed(chunks: Iterable[T], device: torch.device) -> Iterator[T]:
-    """``chunks`` on ``device``. A GPU gets each from pinned memory while the last one computes."""
+def feed[T](chunks: Iterable[T], device: torch.device) -> Iterator[T]:
+    """``chunks``, which are or hold tensors, on ``device``. A GPU gets each while the last computes."""
     if device.type != "cuda":
         yield from (moved(chunk, device) for chunk in chunks)
         return

@@ -5,7 +5,7 @@ sufficient statistics. No rank decides anything of its own, so ranks cannot drif
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from mra_torch.core.tensors import map_tensors, moved
 from mra_torch.data.pulse import PULSE
 from mra_torch.data.shard import Shard
 from mra_torch.data.source import Source
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -32,7 +30,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.shard = Shard(source, device, on_read, self.rank, self.size)
 
-    def run(self, lead: Callable[[], T]) -> T:
+    def run[T](self, lead: Callable[[], T]) -> T:
         """Call ``lead`` on the first rank while the others serve it. All get its result or error."""
         if self.size == 1:
             return lead()
@@ -46,7 +44,7 @@ class Ranks:
         self._broadcast(("finish", result))
         return result
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """The sum over the ranks of the tensors in ``function(shard, *arguments)``."""
         if self.size == 1:
             return function(self.shard, *arguments)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,6 @@ from mra_torch.data.shard import Shard, usable_at_once
 from mra_torch.data.source import Source
 from mra_torch.model import Batch, Mask
 from mra_torch.model.mask import by_completeness, with_mask
-
-T = TypeVar("T")
 
 # Starts and decisions use a random sample of at most this size: 32 MB, and enough rows to see a
 # change of 1% in a variance.
@@ -44,7 +42,7 @@ class Rows:
         """About how many there are."""
         return len(self.sample)
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """``function(batches, *arguments)``, added up over all who hold rows."""
         return function([self.sample], *arguments)
 
@@ -53,7 +51,7 @@ class Rows:
         """How many times the average row occurs, if noisy rows were repeated."""
         return 1.0
 
-    def thinned(self) -> "Rows | None":
+    def thinned(self) -> Rows | None:
         """About one in ``THINNING``, if those are no fewer than the sample."""
         return None
 
@@ -72,7 +70,7 @@ def _distinct(sample: Batch) -> tuple[Batch, float]:
     return sample[np.sort(first)], float(counts @ (counts - 1)) / (len(keys) * (len(keys) - 1))
 
 
-def _pass(shard: Shard, reading: tuple[Any, ...], function: Callable[..., T], *rest: Any) -> T:
+def _pass[T](shard: Shard, reading: tuple[Any, ...], function: Callable[..., T], *rest: Any) -> T:
     return function(shard.batches(*reading), *rest)
 
 
@@ -90,7 +88,7 @@ class SourceRows(Rows):
     @classmethod
     def of(
         cls, ranks: Ranks, basis: SampleBasis, sample: Tensor, dtype: torch.dtype, many_passes: bool
-    ) -> "SourceRows":
+    ) -> SourceRows:
         found = usable_at_once(basis, partial(sample.split, ranks.shard.chunk_size), dtype)
         batches, counts = zip(*found, strict=True)
         if any(isinstance(x.operator, Mask) for x in batches):
@@ -113,12 +111,12 @@ class SourceRows(Rows):
     def copies(self) -> float:
         return 1 + self.alike * (self.count * self.every - 1)
 
-    def total(self, function: Callable[..., T], *arguments: Any) -> T:
+    def total[T](self, function: Callable[..., T], *arguments: Any) -> T:
         if self._sampled == self.ranks.size == 1:
             return function(self.sampled, *arguments)
         return self.ranks.total(_pass, (*self.reading, self.every), function, *arguments)
 
-    def thinned(self) -> "Rows | None":
+    def thinned(self) -> Rows | None:
         enough = self.count >= THINNING * self.sample_census[0]
         return replace(self, every=self.every * THINNING) if enough else None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from operator import add
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from mra_torch.data.source import Source
 from mra_torch.images.ctf import Picks
 from mra_torch.model import Batch
 from mra_torch.model.mask import by_completeness
-
-T = TypeVar("T", Tensor, Picks)
-S = TypeVar("S", bound=Sized)
 
 # Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
 # process of any size of data well under 1 GB.
@@ -97,10 +94,10 @@ class Shard:
     def picks(self, size: int) -> Iterator[Picks]:
         return self._fed(self.source.picks(size, self.part, self.parts))
 
-    def _fed(self, chunks: Iterator[T], every: int = 1) -> Iterator[T]:
+    def _fed[T: (Tensor, Picks)](self, chunks: Iterator[T], every: int = 1) -> Iterator[T]:
         return self._told(feed(chunks, self.device), every)
 
-    def _told(self, chunks: Iterable[S], every: int) -> Iterator[S]:
+    def _told[S: Sized](self, chunks: Iterable[S], every: int) -> Iterator[S]:
         """With word of the progress after each."""
         done = 0
         for chunk in chunks:
@@ -124,7 +121,7 @@ class Shard:
         chunks = partial(self.chunks, every)
         read = usable_at_once(basis, chunks, dtype) if keep else usable(basis, chunks(), dtype)
         for batch, found in read:
-            counts = list(map(add, counts, found))
+            counts = list(map(add, counts, found, strict=True))
             kept += (parts := by_completeness(batch)) * keep
             yield from parts
         if keep:

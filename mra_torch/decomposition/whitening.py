@@ -37,22 +37,23 @@ def whitened_fifth(moments: Tensor, table: Table, num_classes: int, floor: float
 
     whitening = moments.new_zeros((len(pairs), num_classes))
     for total, block in enumerate(blocks):
+        own, opposite = (torch.as_tensor(x, device=device) for x in (block, mirror[block]))
         matrix = _entries(moments, table, pairs[block, None], pairs[mirror[block]])
-        values, vectors = torch.linalg.eigh(matrix * roots[block] * roots[block, None])
+        values, vectors = torch.linalg.eigh(matrix * roots[own] * roots[own, None])
         values, vectors = values[-num_classes:], vectors[:, -num_classes:]
         if 2 * total % d == 0:  # The whitened signal is real, so this coefficient must be.
             twins = vectors[np.searchsorted(block, mirror[block])]
             vectors = vectors * (-0.5j * (vectors * twins).sum(0).angle()).exp()
         values = values.clamp_min(floor).maximum(1e-14 * values.abs().max())
-        rows = vectors.conj() * values.rsqrt() * roots[block, None]
-        whitening[mirror[block]], whitening[block] = rows.conj_physical(), rows
+        rows = vectors.conj() * values.rsqrt() * roots[own, None]
+        whitening[opposite], whitening[own] = rows.conj_physical(), rows
 
     spectrum = moments.new_zeros((d, d, num_classes, num_classes, channels))
     second = torch.as_tensor(totals, device=device)
     for total, block in enumerate(blocks):
         last = (-(total + totals) % d * channels)[:, None, None] + np.arange(channels)[:, None]
         values = _entries(moments, table, pairs[block, None, None], pairs[:, None], last)
-        half = torch.einsum("pa,pqc->qac", whitening[block], values)
+        half = torch.einsum("pa,pqc->qac", whitening[block.tolist()], values)
         spectrum[total].index_add_(0, second, half[:, :, None] * whitening[:, None, :, None])
         if 2 * total % d:
             spectrum[-total] = spectrum[total].flip(0).roll(1, 0).conj()

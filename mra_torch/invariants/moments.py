@@ -85,7 +85,7 @@ class Moments(torch.nn.Module):
         self.update(observations)
         return observations
 
-    def merge(self, other: "Moments") -> Self:
+    def merge(self, other: Moments) -> Self:
         """Add the rows that ``other`` has seen."""
         if other.table != self.table:
             raise InputError(f"Cannot merge {other} into {self}: they must be built alike.")

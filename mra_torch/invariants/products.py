@@ -7,7 +7,6 @@ copies whole vectors.
 import operator
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,20 +19,17 @@ class Planes:
     real: Tensor
     imag: Tensor
 
-    def __mul__(self, other: "Planes") -> "Planes":
+    def __mul__(self, other: Planes) -> Planes:
         return Planes(
             self.real * other.real - self.imag * other.imag,
             self.real * other.imag + self.imag * other.real,
         )
 
-    def index_select(self, dim: int, index: Tensor) -> "Planes":
+    def index_select(self, dim: int, index: Tensor) -> Planes:
         return Planes(self.real.index_select(dim, index), self.imag.index_select(dim, index))
 
     def complex(self) -> Tensor:
         return torch.complex(self.real, self.imag)
-
-
-Complex = TypeVar("Complex", Tensor, Planes)
 
 
 def unfold(coefficients: Tensor, d: int) -> Planes:
@@ -48,6 +44,6 @@ def unfold(coefficients: Tensor, d: int) -> Planes:
     )
 
 
-def products(spectrum: Complex, index: Tensor) -> Complex:
+def products[Complex: (Tensor, Planes)](spectrum: Complex, index: Tensor) -> Complex:
     """For each row of ``index``, the product of the coefficients it names; ``(entries, ...)``."""
     return reduce(operator.mul, [spectrum.index_select(0, column) for column in index.unbind(1)])

@@ -226,7 +226,7 @@ class Likelihood:
         for chunk, posterior in pairs:
             sums = self._sums(chunk, posterior, per_row=False)
             if chunk.operator.is_identity:
-                plain = list(map(Tensor.add, plain, sums))
+                plain = list(map(Tensor.add, plain, sums, strict=True))
             else:
                 stats = self._statistics(
                     sums, chunk.operator, chunk.group, posterior.second, per_row=False

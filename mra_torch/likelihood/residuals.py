@@ -33,7 +33,7 @@ class Residuals:
     elements: Tensor  # (n,): the shift
 
     @classmethod
-    def of(cls, model: Model, batch: Batch, seed: int) -> "Residuals":
+    def of(cls, model: Model, batch: Batch, seed: int) -> Residuals:
         likelihood, random, found = Likelihood(model), generator(seed, 5, device=model.device), []
         for chunk in likelihood.chunks([batch]):
             logits, _, precision, gain = likelihood.joint(likelihood.terms(chunk))
@@ -58,7 +58,7 @@ class Residuals:
             found.append((left, fitted, whitened, weights, 1 / root, gains, variants, elements))
         return cls(model, *map(torch.cat, zip(*found, strict=True)))
 
-    def first(self, count: int) -> "Residuals":
+    def first(self, count: int) -> Residuals:
         tensors = (getattr(self, field.name) for field in fields(self)[1:])
         return Residuals(self.model, *(x[:count] for x in tensors))
 

@@ -144,7 +144,7 @@ class FractionalShifts(Shifts):
         window = partial(self._window, coarse, width)
         return Zoom(size, window) if self.points > SAVING * size else None
 
-    def _window(self, coarse: int, width: int, scores: Scores) -> "Window":
+    def _window(self, coarse: int, width: int, scores: Scores) -> Window:
         """Each grid shows where the next, finer one must lie."""
         grid, stride = FractionalShifts(self.d, coarse), self.points // coarse
         first: Tensor | int = 0

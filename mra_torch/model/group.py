@@ -22,7 +22,7 @@ class Zoom(NamedTuple):
     """A way to the few elements that hold all of each row's posterior."""
 
     size: int  # the elements that it scores for a row and class
-    window: Callable[[Scores], "Shifts"]
+    window: Callable[[Scores], Shifts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ class Shifts(Part):
     # A window, or a coarser grid, holds only some of a group's elements. These four relate them.
 
     @property
-    def whole(self) -> "Shifts":
+    def whole(self) -> Shifts:
         return self
 
     def element(self, places: Tensor, classes: Tensor) -> Tensor:

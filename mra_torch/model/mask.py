@@ -39,7 +39,7 @@ class Mask(Operator):
     is_identity = False
     present: Tensor  # (n, C, d), or (1, C, d) for all rows: boolean
 
-    def bound(self, group: Shifts, noise: Noise, dtype: torch.dtype) -> "Innovations":
+    def bound(self, group: Shifts, noise: Noise, dtype: torch.dtype) -> Innovations:
         filters, logs = innovation_filters(noise, group.d)
         runs = [self.present & noise.dof.any(1, True)]
         for lag in range(1, len(filters)):
@@ -78,7 +78,7 @@ class Innovations(Operator):
     weights: Tensor  # (n, C, d): each innovation's precision, from 0 to 1
     offset: Tensor | float = 0.0  # (n,): what those weights add to the log likelihood
 
-    def reweighted(self, weights: Tensor, offsets: Tensor) -> "Innovations":
+    def reweighted(self, weights: Tensor, offsets: Tensor) -> Innovations:
         """With these two for each sample, as `Outliers.weighted` gives them."""
         present = self.orders.sum(1)
         orders = self.orders.expand(len(weights), -1, -1, -1)

@@ -30,7 +30,7 @@ class Noise(Part):
     dof: Tensor  # (C, F): degrees of freedom; 0 leaves a coefficient out of the likelihood
 
     @classmethod
-    def like(cls, noise: "Noise") -> Self:
+    def like(cls, noise: Noise) -> Self:
         """The nearest noise of this kind."""
         return cls(noise.variance, noise.dof).nearest(noise.variance)
 

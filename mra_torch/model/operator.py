@@ -19,7 +19,7 @@ class Operator:
 
     is_identity: ClassVar[bool] = True
 
-    def bound(self, group: Shifts, noise: Noise, dtype: torch.dtype) -> "Operator":
+    def bound(self, group: Shifts, noise: Noise, dtype: torch.dtype) -> Operator:
         """Ready for one pass. Every method below but `forward` is called on what this returns."""
         return self
 
@@ -108,7 +108,7 @@ class Batch:
             yield self if parts == 1 else self[start:stop]
 
     @staticmethod
-    def joined(batches: Sequence["Batch"]) -> "Batch":
+    def joined(batches: Sequence[Batch]) -> Batch:
         """Of batches with one kind of operator."""
         columns = zip(*(vars(batch.operator).values() for batch in batches), strict=True)
         operator = type(batches[0].operator)(*map(torch.cat, columns))

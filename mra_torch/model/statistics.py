@@ -27,8 +27,8 @@ class Statistics:
     residual_power: Tensor  # (C, F)
     observed: Tensor  # (C, 1): the rows, less what is masked
 
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(*map(Tensor.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: Statistics) -> Statistics:
+        return Statistics(*map(Tensor.add, vars(self).values(), vars(other).values(), strict=True))
 
     def __mul__(self, factor: float) -> Self:
         return map_tensors(lambda x: x * factor, self)

@@ -133,10 +133,10 @@ class MomentFit:
 
     def polish(
         self, starts: Tensor, tolerance: float = 1e-4, free: Tensor | None = None
-    ) -> "Solution":
+    ) -> Solution:
         return self.best(descend(self.problem, starts, self.ridge, tolerance=tolerance, free=free))
 
-    def best(self, descent: Descent) -> "Solution":
+    def best(self, descent: Descent) -> Solution:
         best = descent.costs.nan_to_num(math.inf).argmin()
         cost, converged = float(descent.costs[best]), bool(descent.finished[best])
         return Solution(self, descent.unknowns[best], cost, converged)
@@ -148,7 +148,7 @@ class MomentFit:
         starts: Iterable[Model] = (),
         report: Report = silent,
         steps: int = MAX_STEPS,
-    ) -> "Solution":
+    ) -> Solution:
         """Descend from ``starts`` and from random ones, until the lowest minimum is met twice."""
         problem = self.problem
         batch = max(2, min(4, (1 << 22) // sum(problem.sizes) ** 2))

@@ -36,13 +36,13 @@ class MeanInvariants:
     count: float
 
     @classmethod
-    def of(cls, rows: Rows, null: Model, order: int) -> "MeanInvariants":
+    def of(cls, rows: Rows, null: Model, order: int) -> MeanInvariants:
         """One pass over ``rows``, which are cut to the length of ``null``."""
         entries = table(null.d, null.channels, order)
         sums = rows.total(moment_sums, null, order, repays_compiling(entries, rows.count))
         return cls(entries, sums / sums[0], float(sums[0].real) / rows.copies)
 
-    def up_to(self, order: int) -> "MeanInvariants":
+    def up_to(self, order: int) -> MeanInvariants:
         lower = table(self.table.d, self.table.channels, order)
         return MeanInvariants(lower, self.values[: len(lower.index)], self.count)
 

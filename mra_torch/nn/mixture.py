@@ -92,7 +92,7 @@ class Mixture(RowLayer):
     @staticmethod
     def from_batch(
         rows: Tensor, num_classes: int, mask: Tensor | None = None, **options: Any
-    ) -> "Mixture":
+    ) -> Mixture:
         """A layer that starts at the level and scale of ``rows``, and whose steps are in that scale.
 
         ``rows`` is ``(n, d)`` or ``(n, C, d)``, with NaN or a false ``mask`` in any gaps. The options are the

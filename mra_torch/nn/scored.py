@@ -52,5 +52,7 @@ class Scored(NamedTuple):
         if filling is not None:
             rows = pad(rows, extra).where(pad(self.present, extra), filling)
         back = rfft(rows)[:, None] * self._turns(self.posterior.sum(1)).conj()
-        aligned = torch.stack([*map(self._reflected, back.unbind(1), self.elements)]).sum(0)
+        aligned = torch.stack(
+            [*map(self._reflected, back.unbind(1), self.elements, strict=True)]
+        ).sum(0)
         return real_irfft(aligned, n=self.signals.shape[-1])

@@ -87,7 +87,7 @@ class State:
     def heaviest(self, model: Model) -> Model:
         return model.select(model.by_weight(count=self.wanted))
 
-    def measured(self, model: Model, plan: Round) -> "State":
+    def measured(self, model: Model, plan: Round) -> State:
         """With the diameter and the band that the classes of a round show."""
         on, rings = self.basis.disc(model.device), self.basis.rings
         found = extent.diameter(model, on, corrected=rings is not None)

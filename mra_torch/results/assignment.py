@@ -30,7 +30,7 @@ class Assignment:
     mirrored: Tensor  # (n,): whether the signal is reversed before that roll
 
     @classmethod
-    def joined(cls, parts: Iterable["Assignment"]) -> "Assignment":
+    def joined(cls, parts: Iterable[Assignment]) -> Assignment:
         columns: Any = zip(*(vars(part).values() for part in parts), strict=True)
         joined: Any = (None if column[0] is None else torch.cat(column) for column in columns)
         return cls(*joined)

@@ -78,7 +78,7 @@ def read(path: Path) -> dict[str, Any]:
             tensors = {name: torch.from_numpy(arrays[name]) for name in names}
         saved = format_1.migrated(header, tensors) if version == 1 else header | tensors
         return _restored(saved, path)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
 from mra_torch.selection.solver import Solver
 
-T = TypeVar("T")
-
 # The count goes on until this many in a row have failed to lower the criterion: one may be luck.
 PATIENCE = 2
 SAME_SHAPE = 10.0  # Tuned: `separations` under this end a count.
@@ -33,7 +30,7 @@ def bic(log_likelihood: float, parameters: float, count: float) -> float:
     return parameters * math.log(count) - 2 * log_likelihood
 
 
-def count_classes(
+def count_classes[T](
     fit: Callable[[int, T | None], tuple[T | None, float] | None], *walks: range
 ) -> tuple[T, dict[int, float]]:
     """The best of ``fit(K, the fit before)`` along ``walks``, and each K's criterion above the best.

@@ -62,7 +62,7 @@ class Solver:
         return self.refine(start)
 
     @cached_property
-    def _fewer(self) -> "Solver | None":
+    def _fewer(self) -> Solver | None:
         some = self.rows.thinned() if self.method == "likelihood" else None
         return None if some is None else Solver(some, self.null, self.settings, self.method)
 

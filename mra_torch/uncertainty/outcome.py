@@ -39,8 +39,8 @@ def relative_error(model: Model, variance: Tensor) -> float:
 
 
 def near_the_floor(
-    model: Model, errors: "Errors", count: float, shrink: bool
-) -> tuple[Model, "Errors"]:
+    model: Model, errors: Errors, count: float, shrink: bool
+) -> tuple[Model, Errors]:
     """Allow for the other maxima that a quadratic approximation does not see.
 
     They matter as the error that comes from not knowing the shifts nears ``NOISE_ERROR``.
@@ -72,26 +72,26 @@ class Errors:
             [real_irfft(x, n=d, norm="ortho").square().sum(0) for x in self.modes]
         )
 
-    def inflated(self, factor: float) -> "Errors":
+    def inflated(self, factor: float) -> Errors:
         """With every variance multiplied by ``factor``."""
         return Errors(self.modes * factor**0.5, self.diagonal * factor)
 
-    def shown(self, model: Model) -> "Errors":
+    def shown(self, model: Model) -> Errors:
         """In the rows' coordinates."""
         return Errors(model.shown(self.modes), model.shown_variance(self.diagonal))
 
-    def widened(self, variance: Tensor) -> "Errors":
+    def widened(self, variance: Tensor) -> Errors:
         """With this much more ``variance (K, C, F)`` in each coefficient alone."""
         return replace(self, diagonal=self.diagonal + variance)
 
-    def with_modes(self, modes: Tensor) -> "Errors":
+    def with_modes(self, modes: Tensor) -> Errors:
         return replace(self, modes=torch.cat([self.modes, modes], 1))
 
-    def only(self, used: Tensor) -> "Errors":
+    def only(self, used: Tensor) -> Errors:
         """Of the ``used (C, F)`` coefficients."""
         return Errors(self.modes * used, self.diagonal * used)
 
-    def without_sliding(self, model: Model) -> "Errors":
+    def without_sliding(self, model: Model) -> Errors:
         """Less the part that only shifts a signal, which is no error."""
         slide = (model.derivative * (model.noise.dof > 0))[:, None]
         along = (self.modes * slide.conj() * model.noise.dof).real.sum((2, 3), True)
@@ -111,13 +111,13 @@ class Outcome:
     misfit: Misfit | None = None  # if rows were at hand to show it
     criteria: dict[int, float] = field(default_factory=dict)  # by number of classes; lower wins
 
-    def checked(self, sample: Batch, count: int, seed: int) -> "Outcome":
+    def checked(self, sample: Batch, count: int, seed: int) -> Outcome:
         """With its goodness of fit on a ``sample`` of ``count`` rows, and errors that allow for it."""
         assert self.errors is not None
         misfit = misfit_of(self.model, sample, count, seed)
         return replace(self, errors=self.errors.with_modes(misfit.modes), misfit=misfit)
 
-    def in_canonical_form(self) -> "Outcome":
+    def in_canonical_form(self) -> Outcome:
         """Heaviest class first, each with its peak mid-row or, if shifts cluster, where rows have it."""
         order = self.model.by_weight()
         model = self.model.select(order)

@@ -1,4 +1,3 @@
-import argparse
 import csv
 import json
 import resource
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
-from hydra._internal.utils import get_args_parser
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mra_torch as mra
@@ -162,25 +160,6 @@ def test_a_sweep_runs_in_parallel(python, tmp_path):
     assert [
         summary(x)["sigma"] for x in sorted(tmp_path.glob("multirun/*/*/[01]"))
     ] == pytest.approx([0.3, 0.9], rel=0.05)
-
-
-def test_hydra_starts_under_the_argparse_of_python_3_14(train, monkeypatch):
-    """From 3.14, each help text is checked as it is added, and Hydra passes one that is no text."""
-    if sys.version_info < (3, 14):
-        add = argparse.ArgumentParser.add_argument
-
-        def check(parser, action):
-            if action.help and not isinstance(action.help, str):
-                raise ValueError("badly formed help string")
-
-        def checked(parser, *names, **options):
-            parser._check_help(add(parser, *names, **options))
-
-        monkeypatch.setattr(argparse.ArgumentParser, "_check_help", check, raising=False)
-        monkeypatch.setattr(argparse.ArgumentParser, "add_argument", checked)
-        with pytest.raises(ValueError, match="badly formed"):
-            get_args_parser()
-    assert "Verdict" in train(*SMALL)
 
 
 def test_overwriting_removes_what_the_old_run_wrote_and_nothing_else(train, tmp_path):

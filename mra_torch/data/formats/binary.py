@@ -37,7 +37,7 @@ class Header(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, file: Any) -> "Header":
+    def of(cls, file: Any) -> Header:
         version = np.lib.format.read_magic(file)
         first, later = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
         return cls(*(first if version == (1, 0) else later)(file), file.tell())
@@ -59,8 +59,12 @@ def npy(path: Path) -> dict[str, Stored]:
         raise ValueError(
             f"it is truncated: shape {shape} needs {size:,} bytes, and it has {path.stat().st_size:,}"
         )
-    mapped = partial(np.memmap, path, dtype, "r", offset, shape, "F" if by_column else "C")
-    return {"": Stored(shape, lambda where: mapped()[where])}  # A map that stays would fill memory.
+
+    def read(where: tuple[slice, ...]) -> Any:
+        """Mapped afresh, since a map that stayed would fill the memory."""
+        return np.memmap(path, dtype, "r", offset, shape, "F" if by_column else "C")[where]
+
+    return {"": Stored(shape, read)}
 
 
 def _member(path: Path, name: str, shape: tuple[int, ...]) -> Stored:
@@ -183,7 +187,8 @@ def matlab(path: Path) -> dict[str, Stored]:
 
     if h5py.is_hdf5(path):
         return hdf5(path)
-    return dict(_leaves({k: v for k, v in loadmat(path).items() if not k.startswith("__")}))
+    variables = loadmat(path, spmatrix=False)
+    return dict(_leaves({k: v for k, v in variables.items() if not k.startswith("__")}))
 
 
 def mrc(path: Path) -> dict[str, Stored]:

@@ -34,7 +34,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn whatever a format's library raises into one message that names the file."""
     try:
         yield
-    except (MRAError, MemoryError):
+    except MRAError, MemoryError:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__

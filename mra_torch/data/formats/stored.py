@@ -22,7 +22,7 @@ class Omitted:
         if len(names := self.names.setdefault(kind, [])) < MOST_NAMED:
             names.append(name)
 
-    def include(self, other: "Omitted", suffix: str) -> None:
+    def include(self, other: Omitted, suffix: str) -> None:
         for kind, names in other.names.items():
             for name in names:
                 self.add(kind, name + suffix)
@@ -47,10 +47,10 @@ class Stored:
     omitted: Omitted = field(default_factory=Omitted)
 
     @classmethod
-    def of(cls, array: Any, **details: Any) -> "Stored":
+    def of(cls, array: Any, **details: Any) -> Stored:
         return cls(tuple(array.shape), array.__getitem__, **details)
 
-    def transposed(self) -> "Stored":
+    def transposed(self) -> Stored:
         """With all axes reversed."""
 
         def read(where: tuple[slice, ...]) -> Any:

@@ -133,7 +133,7 @@ class Form:
     named: bool  # Rows begin with a name, which may begin like a comment.
 
     @classmethod
-    def of(cls, block: bytes, decimal: str | None) -> "Form":
+    def of(cls, block: bytes, decimal: str | None) -> Form:
         head = _head(block) or {1: ""}
         lines = list(head.values())
         numeric = [x for x in lines if re.search(r"\d", x)]
