@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fft import fft, irfft, rfft
 
-from mra_torch.core.shifts import degrees_of_freedom, phases, real_irfft
+from mra_torch.core.shifts import degrees_of_freedom, real_irfft
 
 # A matrix product beats an FFT up to this many frequencies. It does so up to the second on a GPU,
 # and where the length has a large prime factor, which makes a CPU's FFT 8 times slower.
@@ -42,7 +42,10 @@ def _by_matrix(x: Tensor, points: int, frequencies: int) -> bool:
 def _roots(
     points: int, frequencies: int, dtype: torch.dtype, device: torch.device, ortho: bool
 ) -> Tensor:
-    roots = phases(torch.arange(points, device="cpu"), points, frequencies)
+    point, frequency = (torch.arange(n, device="cpu") for n in (points, frequencies))
+    # The smallest angles are the most exact, so a constant row leaks the least.
+    steps = (point.outer(frequency) + points // 2) % points - points // 2
+    roots = (steps.double() * (-2j * math.pi / points)).exp()
     return (roots * points ** (-ortho / 2)).to(device, dtype.to_complex())
 
 

@@ -24,6 +24,7 @@ SAMPLE_ROWS, SAMPLE_VALUES = 50_000, 1 << 23
 # the fine colour of the noise. So few rows can hardly be a class that the tests must see.
 FEW_GAPS = 0.005
 FEWEST_DISTINCT = 200  # With fewer different rows, copies may be chance.
+KEY_VALUES = 32  # Noisy rows that agree in about so many values are the same.
 THINNING = 8  # The fit to so small a share is one Newton step from the fit to all.
 
 
@@ -58,8 +59,10 @@ class Rows:
 
 def _distinct(sample: Batch) -> tuple[Batch, float]:
     """``sample`` without copies of noisy rows, and the chance that two of its rows were the same."""
-    bits = torch.view_as_real(sample.coefficients).flatten(1).view(torch.int64)
-    keys = bits.sum(1).numpy(force=True)
+    bits = torch.view_as_real(sample.coefficients).flatten(1).view(torch.int32)
+    bits = bits[:, :: bits.shape[1] // KEY_VALUES | 1].long()
+    factors = np.random.default_rng(0).integers(2**62, size=bits.shape[1])
+    keys = (bits * bits.new_tensor(factors)).sum(1).numpy(force=True)
     if np.diff(np.sort(keys)).all():
         return sample, 0.0
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)

@@ -16,6 +16,7 @@ from mra_torch.core.errors import InputError
 from mra_torch.core.limits import check_count
 from mra_torch.core.tensors import as_tensor
 
+ITERATIONS = 30
 JUDGES = 48  # So many slices show which probe has done best.
 
 
@@ -111,7 +112,12 @@ def jennrich(
 
 
 def cp(
-    tensor: Any, rank: int, *, init: CPTensor | None = None, iterations: int = 30, seed: int = 0
+    tensor: Any,
+    rank: int,
+    *,
+    init: CPTensor | None = None,
+    iterations: int = ITERATIONS,
+    seed: int = 0,
 ) -> CPTensor:
     """Fit ``tensor ≈ Σ a ⊗ b ⊗ c`` by alternating least squares, starting from `jennrich`.
 
@@ -130,7 +136,7 @@ def cp(
             n_iter_max=check_count("iterations", iterations, 1),
             init=CPTensor((tensor.new_ones(rank), factors)),
             tol=0,
-            l2_reg=torch.finfo(tensor.dtype).eps / 10,  # a vanished component stops no solve
+            l2_reg=4 * torch.finfo(tensor.dtype).eps,  # a vanished component stops no solve
             random_state=seed % 2**32,
         )
         return cp_normalize(CPTensor((weights * scale, factors)))

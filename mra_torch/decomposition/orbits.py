@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fft import irfft, rfft
 
 from mra_torch.core.shifts import best_shift, shift
-from mra_torch.decomposition.algorithms import cp, jennrich
+from mra_torch.decomposition.algorithms import ITERATIONS, cp, jennrich
 from mra_torch.decomposition.whitening import whitened_fifth
 from mra_torch.invariants.corrections import add_constant, debias
 from mra_torch.invariants.dense import layout, moment_tensor, polyspectrum
@@ -128,7 +128,7 @@ class Decomposer:
         orbit = shift(signal, torch.arange(rank, device=signal.device)[:, None]).flatten(1).T
         found = CPTensor((tensor.new_full((rank,), 1 / rank), [orbit.to(tensor)] * 3))
         path = [found.factors[0] / found.factors[0].norm(dim=0)]
-        while len(path) < 30 and (len(path) < 3 or not _has_slowed(path)):
+        while len(path) <= ITERATIONS and (len(path) < 3 or not _has_slowed(path)):
             found = cp(tensor, rank, init=found, iterations=1)
             path.append(found.factors[0])
         # T⁽³⁾ is symmetric, so all three factors are the signal.

@@ -78,9 +78,8 @@ def _plan(table: Table, device: torch.device) -> Plan:
     blocks, positions, flips = [], [np.arange(done)], [np.zeros(done, dtype=bool)]
     for order, index in list(enumerate(table.by_order))[3:]:
         flipped = np.zeros(len(index), dtype=bool)
-        if (
-            order == 5
-        ):  # It or its conjugate has three frequencies up to d/2, and such tails are few.
+        # An entry of order 5, or its conjugate, has three frequencies up to d/2. Such tails are few.
+        if order == 5:
             flipped = index[:, 2] // table.channels > table.d // 2
             index = np.sort(np.where(flipped[:, None], table.negated[index], index))[:, ::-1]
         total = (index[:, : order // 2] // table.channels).sum(1) % table.d
@@ -95,8 +94,10 @@ def _plan(table: Table, device: torch.device) -> Plan:
         positions.append(position)
         flips.append(flipped)
     width = max(len(factors.index) for factors in low + [tails for _, tails in blocks])
-    found = (torch.as_tensor(np.concatenate(x), device=device) for x in (positions, flips))
-    return Plan(low, blocks, next(found), next(found), width)
+    places, conjugated = (
+        torch.as_tensor(np.concatenate(x), device=device) for x in (positions, flips)
+    )
+    return Plan(low, blocks, places, conjugated, width)
 
 
 def _sum_by_blocks(planes: Planes, table: Table) -> Tensor:

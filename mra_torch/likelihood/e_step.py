@@ -5,7 +5,7 @@ EM, mini-batch EM, Newton's method, `assign`, the image averages and ``nn.Mixtur
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from operator import add
 from typing import NamedTuple
 
@@ -16,10 +16,11 @@ from mra_torch.core.devices import chunk_rows
 from mra_torch.core.tensors import map_tensors
 from mra_torch.data.pulse import PULSE
 from mra_torch.data.rows import Rows
-from mra_torch.model import Batch, Innovations, Model, Operator, Shifts, Statistics, Terms
+from mra_torch.model import Batch, Innovations, Mask, Model, Operator, Shifts, Statistics, Terms
 
 # Above this ‖θ‖²/σ², a float32 residual would be a difference of numbers with too few digits.
 MAX_FLOAT32_SNR = 2e4
+LEAST_SHOWN = 0.5  # of a row. Less of it may match its signal well in several places.
 LOG2_E = 1 / math.log(2)  # exp2 is more than twice as fast as exp
 
 
@@ -93,11 +94,29 @@ class Likelihood:
         cells = len(self.signals) * (self._zoom or self.model.group).size
         return chunk_rows(2 * max(cells, self.signals.numel()), self.model.device)
 
+    @cached_property
+    def _whole(self) -> Likelihood:
+        return Likelihood(self.model, self.dtype, whole=True)
+
+    def _unsure(self, batch: Batch) -> Tensor | None:
+        """Which rows, if any, lack so many samples that a window might miss their posterior."""
+        if self._zoom is None or not isinstance(batch.operator, Mask):
+            return None
+        unsure = batch.operator.present.flatten(1).float().mean(1) < LEAST_SHOWN
+        return unsure if unsure.any() else None
+
+    def sorted(self, batch: Batch) -> list[Batch]:
+        """The same rows, in the batches that are quickest to score."""
+        return (
+            [batch] if (unsure := self._unsure(batch)) is None else [batch[~unsure], batch[unsure]]
+        )
+
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Projection]:
         for batch in batches:
-            for part in batch.split(self.chunk_size):
+            own = self if self._unsure(batch) is None else self._whole
+            for part in batch.split(own.chunk_size):
                 PULSE.beat()
-                yield self.project(part)
+                yield own.project(part)
 
     def project(self, batch: Batch) -> Projection:
         model = self.model
@@ -269,7 +288,7 @@ class Likelihood:
 def statistics(batches: Iterable[Batch], model: Model, hard: bool = False) -> Statistics:
     """One pass over ``batches``."""
     likelihood = Likelihood(model)
-    chunks = likelihood.chunks(batches)
+    chunks = likelihood.chunks(part for batch in batches for part in likelihood.sorted(batch))
     return likelihood.summed((x, likelihood.e_step(likelihood.terms(x), hard)) for x in chunks)
 
 

@@ -16,6 +16,7 @@ from mra_torch.model import LEAST_COVERAGE, Batch, Model, Report, Statistics, si
 CLASS_PSEUDOCOUNT = 0.5
 # Tuned: EM on a pilot has found its basin by then, or is in a poor one.
 PILOT_ITERATIONS = 25
+CRAWLING, STILL = 1 / 8, 1 / 2000  # an iteration's gain, as a share of `pilot_margin`. Tuned.
 
 
 def _safe_step(model: Model, stats: Statistics) -> Tensor:
@@ -98,8 +99,8 @@ def pilot_em(
         report(model, value / len(pilot))
         model = m_step(model, stats)
         model = retune(model) if iteration % 4 == 1 else model
-        slow = 8 if iteration in iterations else 2000 if iteration > 1 else math.inf
-        if abs(value - last) < pilot_margin(model, pilot) / slow:
+        share = CRAWLING if iteration in iterations else STILL * (iteration > 1)
+        if abs(value - last) < share * pilot_margin(model, pilot):
             break
     return model, value
 

@@ -214,8 +214,8 @@ class Window(FractionalShifts):
         """Of each first point ``(n, K, F)``, and of the steps from it ``(G, 2 F)``, in real pairs."""
         if frequencies not in self._known:
             steps = self.stride * torch.arange(self.count, device=self.first.device)
-            found = (phases(x, self.points, frequencies, dtype) for x in (self.first, steps))
-            self._known[frequencies] = next(found), torch.view_as_real(next(found)).flatten(1)
+            first, moves = (phases(x, self.points, frequencies, dtype) for x in (self.first, steps))
+            self._known[frequencies] = first, torch.view_as_real(moves).flatten(1)
         return self._known[frequencies]
 
     def turns(self, weights: Tensor, frequencies: int) -> Tensor:

@@ -42,8 +42,11 @@ class Operator:
     def normal(
         self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
     ) -> tuple[Tensor, Tensor]:
-        """``Σ weight · g⁻¹ AᵀA g θ``, ``(n, K, C, F)`` or n summed to 1, and a diagonal bound."""
-        return group.normal(signals, weights)  # The pass has summed them already.
+        """``Σ weight · g⁻¹ AᵀA g θ``, ``(n, K, C, F)`` or n summed to 1, and a diagonal bound.
+
+        Only the identity is given ``weights`` that have been summed already.
+        """
+        return group.normal(signals, weights)
 
     def by_frequency(self, power: Tensor, noise: Noise) -> Tensor:
         """What can be said of each coefficient's share in a residual ``power (n, C, F)``."""

@@ -73,7 +73,7 @@ def fit_moments(
     return confirmed(best, seed, report)
 
 
-def rough_fit(data: MeanInvariants, num_classes: int, seed: int, report: Report) -> Solution:
+def loosest_fit(data: MeanInvariants, num_classes: int, seed: int, report: Report) -> Solution:
     """A quick fit under the loosest assumptions, so that what it leaves is for want of classes."""
     fit = MomentFit(data, num_classes, coloured=True)
     fit = fit if wraps_around(fit) else replace(fit, fractional=True)

@@ -18,7 +18,7 @@ from mra_torch.likelihood.patterns import patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
 from mra_torch.particles.learning import halved, nudged
-from mra_torch.selection.count import bic, count_classes
+from mra_torch.selection.count import Trial, bic, count_classes
 from mra_torch.starts.search import Search
 
 NUDGE = 0.1  # of each coefficient, which parts the halves of a class that shows no pattern
@@ -84,7 +84,7 @@ class Pilot:
         """Pruned to the number of classes that the BIC prefers, and each number's BIC above that."""
         pilot = self
 
-        def scored(count: int, previous: Model | None) -> tuple[Model, float]:
+        def scored(count: int, previous: Model | None) -> Trial[Model]:
             nonlocal pilot
             fit = pilot.search.prune(model.regridded() if previous is None else previous, count)
             # Offsets that were found for a class would make it look needed.
@@ -92,7 +92,7 @@ class Pilot:
                 pilot = replace(self, offsets=self.basis.locator(fit)(self.spectra).offsets)
             fit = m_step(fit, statistics([pilot.rows], fit))
             value = float(statistics([pilot.rows], fit).log_likelihood)
-            return fit, bic(value, fit.dimension * count * WITH_SIGNAL, len(self.rows))
+            return Trial(fit, bic(value, fit.dimension * count * WITH_SIGNAL, len(self.rows)))
 
         return count_classes(scored, range(model.num_classes, 0, -1))
 

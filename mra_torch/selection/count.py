@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.base import TEST_ROWS
+from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS
 from mra_torch.assumptions.together import relaxed
 from mra_torch.core.shifts import real_irfft
 from mra_torch.data.rows import Rows
+from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.em import reachable
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
+from mra_torch.model import Batch, RowNoise
 from mra_torch.selection.solver import Solver
 
 # The count goes on until this many in a row have failed to lower the criterion: one may be luck.
@@ -30,28 +34,33 @@ def bic(log_likelihood: float, parameters: float, count: float) -> float:
     return parameters * math.log(count) - 2 * log_likelihood
 
 
-def count_classes[T](
-    fit: Callable[[int, T | None], tuple[T | None, float] | None], *walks: range
-) -> tuple[T, dict[int, float]]:
-    """The best of ``fit(K, the fit before)`` along ``walks``, and each K's criterion above the best.
+class Trial[T](NamedTuple):
+    fit: T | None  # None if a quick test has ruled this count out
+    criterion: float
 
-    ``fit`` returns a fit and its criterion. It ends a walk with ``None``, or with a criterion alone
-    that rules its K out. A further walk is made only if the very first K is still the best.
+
+def count_classes[T](
+    trial: Callable[[int, T | None], Trial[T] | None], *walks: range
+) -> tuple[T, dict[int, float]]:
+    """The best of ``trial(K, the fit before)`` along ``walks``, and each K's criterion above the best.
+
+    A walk ends at a count that has no fit. A further one is made only if the very first K is best.
     """
     fits: dict[int, T] = {}
     criteria: dict[int, float] = {}
     best = first = walks[0].start
     for counts in walks:
-        for count in counts if best == first else ():
-            if (found := fit(count, fits.get(count - counts.step))) is None:
+        for count in counts:
+            if (found := trial(count, fits.get(count - counts.step))) is not None:
+                criteria[count] = found.criterion
+            if found is None or found.fit is None:
                 break
-            fitted, criteria[count] = found
-            if fitted is None:
-                break
-            fits[count] = fitted
+            fits[count] = found.fit
             best = min(fits, key=criteria.__getitem__)
             if abs(count - best) >= PATIENCE:
                 break
+        if best != first:
+            break
     return fits[best], {count: criteria[count] - criteria[best] for count in sorted(criteria)}
 
 
@@ -83,10 +92,21 @@ def _price(fit: Fit) -> float:
     return fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
 
 
+def _left_by_strays(fit: Fit, sample: Batch) -> float:
+    """The nats that a rare class might gain, from the rows that lie further off than chance allows."""
+    model = replace(fit.estimate, row_noise=RowNoise())
+    distances, spread = Likelihood(model).distances(sample)[0], (2 / model.dimension) ** 0.5
+    limit = (1 + SIGNIFICANT / 3 * spread) ** 3  # The cube root of a χ² is about normal.
+    strays = (distances - 1).where(distances > limit, 0).sum()
+    return float(strays) * model.dimension / 2 * fit.count / len(sample)
+
+
 def _by_pilot(solver: Solver, fit: Fit, count: int) -> float | None:
-    """For rows that align. If they leave no pattern, only a rare class can be missing."""
+    """For rows that align. A missing class shows as a pattern, or if it is rare as stray rows."""
     model, rows, price = fit.estimate, int(PATTERN_SHARE * fit.count), _price(fit)
     if not explains(model, solver.rows.sample[: max(TEST_ROWS, rows)]):
+        return None
+    if count > model.num_classes and _left_by_strays(fit, solver.rows.sample) > price / 2:
         return None
     some = Rows(solver.rows.sample[: max(4 * TEST_ROWS, rows)])
     gain = reachable(solver.starts.searches.beside(model, count), some) - reachable(model, some)
@@ -136,7 +156,7 @@ def _has_louder_copy(fit: Fit) -> bool:
 
 def _first_fit(solver: Solver, most: int) -> Fit:
     """With the classes that a pilot or the invariants show plainly."""
-    if solver.method != "likelihood" or solver.settings.start is not None:
+    if solver.method != "likelihood" or solver.settings.start is not None or most == 1:
         return solver.fit(1)
     start = solver.starts.searches.counted(most)
     fit = solver.fit(_count_by_moments(solver, most) if start is None else start.num_classes, start)
@@ -153,11 +173,11 @@ def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
     def criterion(fit: Fit) -> float:
         return bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)
 
-    def scored(count: int, previous: Fit | None) -> tuple[Fit | None, float] | None:
+    def scored(count: int, previous: Fit | None) -> Trial[Fit] | None:
         if previous is None:
-            return first, criterion(first)
+            return Trial(first, criterion(first))
         if (nats := _ruled_out(solver, previous, count)) is not None:
-            return None, criterion(previous) + 2 * nats
+            return Trial(None, criterion(previous) + 2 * nats)
         before = previous.model.num_classes
         # Halfway to the log likelihood at which the BIC would prefer it, if rows align.
         hurdle = solver.log_likelihood(previous) + _price(previous) * (count - before - 0.5)
@@ -165,7 +185,7 @@ def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
         fit = solver.fit(count, previous.estimate, hurdle if aligned else -math.inf)
         if count > before and previous.model.scales_rows and _has_louder_copy(fit):
             return None
-        return fit, criterion(fit)
+        return Trial(fit, criterion(fit))
 
     count = first.model.num_classes
     return count_classes(scored, range(count, most + 1), range(count - 1, 0, -1))

@@ -13,7 +13,7 @@ from mra_torch.metrics.signals import match
 from mra_torch.moments.fit import MomentFit, Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import fit_moments, identifiable_classes
-from mra_torch.selection.count import bic, count_classes
+from mra_torch.selection.count import Trial, bic, count_classes
 from mra_torch.starts.moments import by_moment_fit, decompositions
 from mra_torch.uncertainty.moments import conclude_moments
 from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, Errors, Outcome, relative_error
@@ -22,9 +22,9 @@ from mra_torch.uncertainty.outcome import TOO_FEW_ERROR, Errors, Outcome, relati
 def by_moments(data: MeanInvariants, num_classes: int | None, settings: Settings) -> Outcome:
     """Fit ``num_classes``, or with ``None`` the number that the BIC prefers."""
 
-    def scored(count: int, previous: Solution | None) -> tuple[Solution, float]:
+    def scored(count: int, previous: Solution | None) -> Trial[Solution]:
         solution = by_moment_fit(data, count, settings)
-        return solution, bic(-solution.cost / 2, len(solution.unknowns), max(data.count, 3))
+        return Trial(solution, bic(-solution.cost / 2, len(solution.unknowns), max(data.count, 3)))
 
     if num_classes is None:
         table = data.up_to(settings.options.order).table

@@ -19,7 +19,7 @@ from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Model, Noise
 from mra_torch.moments.mean_invariants import MeanInvariants
-from mra_torch.moments.search import identifiable_classes, rough_fit
+from mra_torch.moments.search import identifiable_classes, loosest_fit
 from mra_torch.starts.band import band_of, in_band, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
 from mra_torch.starts.pilots import Searches
@@ -138,6 +138,6 @@ class Starts:
         if able and num_classes not in self._misfits:
             data = self._invariants_of(self.rows, num_classes).up_to(3)
             stage = self.settings.stage("moments")
-            found = rough_fit(data, num_classes, self.settings.seed, in_band(stage, self.null))
+            found = loosest_fit(data, num_classes, self.settings.seed, in_band(stage, self.null))
             self._misfits[num_classes] = found.misfit
         return self._misfits.get(num_classes, math.inf)

@@ -86,15 +86,17 @@ class Searches:
         """A start with as many classes as a pilot shows plainly, if its rows can be aligned."""
         if shapes.is_noiseless(self.null):
             return None
-        model = resized(next(growth := self._doubling(self.band, self._sample, most)), self.null)
+        growth = self._doubling(self.band, self._sample, most)
+        model = resized(next(growth), self.null)
         # Spikes and open edges make classes of their own, so the count begins again without those.
         pilot = self.rows.sample[: pilot_size(self.null, FIRST_CLASSES // 2)]
         rivals = self.assumptions.rivals(model, pilot)
         if rival := next((x for x in rivals if x.masks(pilot) and not model.masks(pilot)), None):
-            model = next(growth := self._doubling(rival.select([0]), self.rows.sample, most))
+            growth = self._doubling(rival.select([0]), self.rows.sample, most)
+            model = next(growth)
         if model.mean_snr < ALIGNABLE_SNR:
             return None
-        *_, model = model, *growth
+        model = [model, *growth][-1]
         model = resized(self.assumptions.unrivalled(model.select(_unlike(model))), self.null)
         return self.challenged(self.grown(model.num_classes, [model])[0])
 
@@ -185,7 +187,8 @@ def _unlike(model: Model) -> list[int]:
     )
     alike, kept = (cosines > ALIKE).tolist(), list[int]()
     for k in model.by_weight().tolist():
-        kept += [k] * (not any(alike[k][j] for j in kept))
+        if not any(alike[k][j] for j in kept):
+            kept.append(k)
     return kept
 
 

@@ -135,7 +135,8 @@ class Search:
 
     def doubled(self, model: Model, count: int, most: int) -> Model:
         """The plainly distinct classes of ``model`` once it has grown. Its first ``count`` are real."""
-        grown = self.grow(model, min(max(count * 3 // 2, FIRST_CLASSES), most + 4 - count))
+        room = min(most + _extra_classes(most), len(self.pilot) // 2) - count
+        grown = self.grow(model, min(max(count * 3 // 2, FIRST_CLASSES), room))
         grown = self.polish(grown.select(slice(model.num_classes - count, None)), least=4)[0]
         return self.polish(self.prune(grown, most, 1))[0]
 

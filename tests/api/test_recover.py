@@ -200,3 +200,10 @@ def test_a_long_step_still_gives_word(monkeypatch):
     words = [event for event in events if event.result is None]
     assert {event.stage for event in words} >= {"moments", "likelihood"}
     assert all(event.read == 0 for event in words)
+
+
+@pytest.mark.parametrize("d", [47, 60, 97, 128])
+def test_constant_rows_are_dead_however_they_are_transformed(d):
+    rows = mra.simulate(torch.randn(1, d).double(), 300, 0.5).observations
+    rows[:40] = 10 * torch.randn(40, 1).double()
+    assert mra.recover(rows, 1).set_aside["dead"] == 40

@@ -10,6 +10,7 @@ from brute_force import FEATURES, FOR_ROWS, Case
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mra_torch as mra
 from mra_torch.assumptions.gain import NormalGain
 from mra_torch.assumptions.outliers import SampleOutliers
 from mra_torch.assumptions.shift_distribution import PSEUDOCOUNT, CoupledDistribution
@@ -163,3 +164,12 @@ def test_windows_on_a_fine_grid_hold_all_of_the_posterior(others, d, operator):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
     scores = (parameters.gradient(model, x.by_row(batch)) for x in (windows, whole))
     assert torch.allclose(*scores, rtol=1e-3, atol=1e-2)
+
+
+def test_rows_that_show_few_samples_are_scored_on_the_whole_grid():
+    rows = mra.simulate(torch.randn(2, 64), 600, 0.1, fractional=True).observations
+    result, short = mra.recover(rows, 2), rows.clone()
+    short[::2, 10:] = torch.nan
+    whole, found = result.assign(rows), result.assign(short)
+    assert torch.equal(found.labels, whole.labels)
+    assert ((found.shifts - whole.shifts + 32) % 64 - 32).abs().max() < 0.5
