@@ -1,5 +1,7 @@
 """Whole fits, counted in bare passes over their rows."""
 
+import signal
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -29,7 +31,7 @@ JOBS = [
     (2, 45, 30_000, 0.01, {"fractional": True}),
     (3, 37, 4000, 1.0, {}),
 ]
-RANDOM_JOBS, DEAREST = 100, 10
+RANDOM_JOBS, DEAREST, MOST_SECONDS = 100, 10, 40
 
 
 def bare_pass(rows, signals):
@@ -90,11 +92,38 @@ def random_job(seed):
     return classes, d, n, sigma, {str(name): MODELLED[name](random, d) for name in names}
 
 
+@contextmanager
+def time_limit(seconds):
+    def stop(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def limited(seed, device):
+    """A random job's row of the table. If it is stopped, its figures are those so far."""
+    job = random_job(seed)
+    try:
+        with time_limit(MOST_SECONDS):
+            row = measured(job, device, seed)[0]
+    except TimeoutError:
+        cost = MOST_SECONDS / bare_pass(*simulated(job, device, seed)[::-1])
+        row = {"job": described(job), "s": MOST_SECONDS, "passes": cost}
+        row |= {"error": "", "verdict": "stopped"}
+    return row | {"‖θ‖²/σ²": job[1] / job[3] ** 2}
+
+
 def dearest(device):
-    """The ten dearest and the median of 100 random jobs of 2 to 20 million values; half have a flaw."""
-    rows = [measured(random_job(seed), device, seed)[0] for seed in range(RANDOM_JOBS)]
+    """The ten dearest of 100 random jobs of 2 to 20 million values, half with a flaw; then the quartiles."""
+    rows = [limited(seed, device) for seed in range(RANDOM_JOBS)]
     rows.sort(key=lambda row: -row["passes"])
-    yield from [*rows[:DEAREST], rows[len(rows) // 2]]
+    print(f"{sum(row['verdict'] == 'stopped' for row in rows)} were stopped at {MOST_SECONDS} s.\n")
+    yield from rows[:DEAREST] + rows[len(rows) // 4 :: len(rows) // 4]
 
 
 def device_work(device):

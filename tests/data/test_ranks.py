@@ -78,7 +78,7 @@ def troubled(self, size, part=0, parts=1):
     if part == 1 and kind == "stuck":
         time.sleep(1000)
     if part == 1 and kind == "frozen":
-        os.system(f"(sleep 5; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
+        os.system(f"(trap '' TERM; sleep 5; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
     if part == 0 and parts == 1 and kind == "slow":
         time.sleep(4)
         Simulation.chunks = chunks
