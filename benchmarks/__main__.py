@@ -3,17 +3,19 @@
 import argparse
 import os
 import platform
+from functools import partial
 
 import torch
 
 from benchmarks import accuracy, files, layers, particles, passes, real, recordings, speed, verdicts
-from benchmarks.tools import markdown
+from benchmarks.tools import markdown, timed
 from mra_torch.core.devices import resolve_device
 
 SPEED = {
     "moments": speed.moments,
     "em": speed.against_em,
     "passes": passes.passes,
+    "resident": passes.resident,
     "device_work": passes.device_work,
     "methods": speed.methods,
     "images": speed.images,
@@ -75,7 +77,8 @@ def main():
     for name in names:
         section = (SPEED | ACCURACY)[name]
         print(f"\n## {name}\n\n{section.__doc__}\n")
-        markdown(section(device))
+        seconds = timed(partial(markdown, section(device)))[0]
+        print(f"\n({seconds:.0f} s)")
 
 
 main()

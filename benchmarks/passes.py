@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import torch
 
 import mra_torch as mra
 from benchmarks import baselines
@@ -81,6 +82,21 @@ def passes(device):
         yield {"error ÷ bound" if x == "error" else x: y for x, y in row.items()} | {
             "÷ plain job": row["s"] / seconds
         }
+
+
+def resident(device):
+    """Rows that fill much of a GPU, drawn there: K=2, d=50, σ=2.5. The second of two fits."""
+    signals = mra.make_signals("gaussian", 2, 50).to(device)
+    orbits = torch.cat([signals.roll(shift, 1) for shift in range(50)])
+    for n in (10**7, 10**8) if device.type == "cuda" else (10**6,):
+        random, rows = torch.Generator(device).manual_seed(n), orbits.new_empty((n, 50))
+        for chunk in rows.split(1 << 22):
+            chosen = torch.randint(len(orbits), chunk.shape[:1], device=device, generator=random)
+            chunk.normal_(0, 2.5, generator=random).add_(orbits[chosen])
+        seconds, result = timed(partial(mra.recover, rows, 2), 2)
+        ratio = true_error(result, signals) / float(mra.cramer_rao(signals, None, 2.5, n))
+        passes = seconds / bare_pass(rows, signals)
+        yield {"n": n, "s": seconds, "passes": passes, "error ÷ bound": ratio}
 
 
 def random_job(seed):

@@ -7,7 +7,6 @@ from tests.device_work import DeviceWork
 
 
 def work_with_smaller_chunks(job, monkeypatch):
-    job()  # Tables are built once.
     with DeviceWork() as before:
         job()
     for module in (shard, e_step):

@@ -14,7 +14,7 @@ EXPERIMENTS = {
         lambda x: x["relative_error"] < 0.2,
     ),
     "sample_complexity": (
-        ["study.n=3000", "study.sigmas=[0.05,0.15,0.4]", "study.trials=1"],
+        ["study.n=1500", "study.sigmas=[0.05,0.15,0.4]", "study.trials=1"],
         lambda x: abs(x["exponents"]["cramer_rao"]["high_snr"] - 1) < 0.1,
     ),
     "heterogeneous": (

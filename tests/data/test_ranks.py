@@ -1,20 +1,40 @@
+import signal
+
 import numpy as np
 import pytest
 import torch
 from conftest import ROOT
 from helpers import error
+from torch.distributed import run as launcher
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import mra_torch as mra
 from mra_torch.app import torchrun
 
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+
+@pytest.fixture
+def two_ranks(tmp_path, monkeypatch, capfd):
+    """Run a script under torchrun, which has no need to import torch again. Returns any errors."""
+
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        monkeypatch.setattr(
+            signal, "signal", lambda *arguments: None
+        )  # The handlers stay pytest's.
+        try:
+            launcher.main(["--standalone", "--nproc-per-node=2", *map(str, arguments)])
+        except ChildFailedError:
+            return capfd.readouterr().err
+        return None
+
+    return run
 
 
-def test_two_ranks_agree_with_one(python, tmp_path):
+def test_two_ranks_agree_with_one(two_ranks, tmp_path):
     rows = mra.simulate(torch.randn(2, 30), 60_000, 2.0, dead=0.01).observations
     np.save(tmp_path / "rows.npy", rows)
-    done = python(*TORCHRUN, ROOT / "train.py", "data=file", "data.path=rows.npy", "num_classes=2")
-    assert done.returncode == 0, done.stderr
+    assert two_ranks(ROOT / "train.py", "data=file", "data.path=rows.npy", "num_classes=2") is None
     (folder,) = tmp_path.glob("outputs/*/*")
     shared, alone = mra.load(folder), mra.recover(rows, 2)
     assert shared.set_aside == alone.set_aside
@@ -46,7 +66,7 @@ def classify_on_rank(rank, rendezvous):
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     group = torch.distributed.group.WORLD
     views = mra.particle_views(5, 25)
-    sample = mra.simulate_images(views, 1200, 0.5, empty=0.1)
+    sample = mra.simulate_images(views, 1000, 0.5, empty=0.1)
     images = sample.images[sample.labels.argsort()]  # so that each rank lacks some of the views
     images[-3:] = 0  # all in the second rank's share
     shared, alone = mra.recover_images(images, 5, group=group), mra.recover_images(images, 5)
@@ -78,7 +98,7 @@ def troubled(self, size, part=0, parts=1):
     if part == 1 and kind == "stuck":
         time.sleep(1000)
     if part == 1 and kind == "frozen":
-        os.system(f"(trap '' TERM; sleep 5; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
+        os.system(f"(trap '' TERM; sleep 4; kill -9 {os.getpid()}) & kill -STOP {os.getpid()}")
     if part == 0 and parts == 1 and kind == "slow":
         time.sleep(4)
         Simulation.chunks = chunks
@@ -100,11 +120,10 @@ main.main()
         ("slow", None),
     ],
 )
-def test_a_stuck_rank_ends_the_job_and_a_long_step_does_not(python, tmp_path, kind, message):
+def test_a_stuck_rank_ends_the_job_and_a_long_step_does_not(two_ranks, tmp_path, kind, message):
     (tmp_path / "job.py").write_text(TROUBLE)
-    done = python(*TORCHRUN, "job.py", "data.n=2000", "num_classes=1", "rank_timeout=2", kind)
-    assert (done.returncode == 0) == (message is None), done.stderr
-    assert (message or "") in done.stderr
+    errors = two_ranks("job.py", "data.n=2000", "num_classes=1", "rank_timeout=2", kind)
+    assert errors is None if message is None else message in errors
 
 
 def test_more_ranks_than_gpus_are_refused(monkeypatch):

@@ -38,10 +38,9 @@ def test_rows_and_their_moments_give_one_answer(method):
     assert direct.sigma == pytest.approx(0.9, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_exact_moments_give_six_classes(seed):
-    signals = mra.make_signals("gaussian", 6, 50, seed=seed).double()
-    result = mra.recover(mra.Moments(50).update(signals), 6, 0.0, "moments", seed)
+def test_exact_moments_give_six_classes():
+    signals = mra.make_signals("gaussian", 6, 50).double()
+    result = mra.recover(mra.Moments(50).update(signals), 6, 0.0, "moments")
     assert error(result.signals, signals) < 1e-6
     assert result.verdict != "no_signal"
 

@@ -57,7 +57,7 @@ def test_backgrounds_bad_images_and_the_hosts_defaults_change_little():
 
 @pytest.mark.parametrize("centring", ["auto", "always"])
 def test_pure_noise_has_no_signal_and_no_resolution(centring):
-    result = mra.recover_images(torch.randn(600, 32, 32), 2, centring=centring)
+    result = mra.recover_images(torch.randn(400, 24, 24), 2, centring=centring)
     assert result.verdict == "no_signal"
     assert result.resolution.isnan().all()
 

@@ -15,7 +15,6 @@ def error(result, sign=1):
 @pytest.mark.parametrize(
     ("state", "columns", "options"),
     [
-        ("raw", {}, {"diameter": 130}),
         ("phase_flipped", {"rlnCtfDataArePhaseFlipped": 1}, {}),
         ("premultiplied", {"rlnCtfDataAreCtfPremultiplied": 1}, {}),
         ("phase_flipped", {}, {"ctf": "phase_flipped"}),
@@ -34,9 +33,10 @@ def test_too_small_a_diameter_is_named(tmp_path):
 
 def test_dark_particles_give_dark_classes_that_save_and_label(tmp_path):
     source, sample = table(tmp_path, sign=-1)
-    mra.recover_images(source, 3).save(tmp_path / "a.npz")
+    mra.recover_images(source, 3, diameter=130).save(tmp_path / "a.npz")
     result = mra.load(tmp_path / "a.npz")
     assert error(result, -1) < 0.16
+    assert ((result.resolution > 8) & (result.resolution < 14)).all()
     found = result.assign(source)
     rebuilt = translate(rotate(-result.signals[found.labels], found.shifts), found.offsets)
     assert (rebuilt - sample.images).norm() < 0.25 * sample.images.norm()
