@@ -111,7 +111,8 @@ def _sum_by_blocks(planes: Planes, table: Table) -> Tensor:
 
 def _in_tiles(coefficients: Tensor) -> Tensor:
     """``(n, C, F)`` as ``(tiles, 2 F C + 2, TILE)``: the two parts of each, and of the constant."""
-    if spare := -len(coefficients) % TILE:
+    # A single tile would be compiled anew.
+    if spare := max(-len(coefficients) % TILE, 2 * TILE - len(coefficients)):
         coefficients = torch.nn.functional.pad(coefficients, (0, 0, 0, 0, 0, spare))
     parts = torch.view_as_real(coefficients.mT).reshape(len(coefficients) // TILE, TILE, -1)
     tiles = parts.new_empty((len(parts), parts.shape[2] + 2, TILE))

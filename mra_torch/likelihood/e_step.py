@@ -76,8 +76,8 @@ class Likelihood:
         self.model, self.dtype = model, dtype
         self.complex = torch.promote_types(dtype, torch.complex64)
         self._templates = (self.signals * precision).to(self.complex)
-        self._correlate = group.correlator(self._templates)
         self._zoom = None if whole else group.zoom(model.signals, precision)
+        self._correlate = None if self._zoom else group.correlator(self._templates)
         self.precision = precision.to(dtype).repeat_interleave(2)
         shifts = model.shift_distribution.log_probabilities(group.size)
         # In full, since adding a column to short rows is four times slower.
@@ -175,7 +175,7 @@ class Likelihood:
             energy = operator.energy(self.signals, group, model.noise)
             dimension = (operator.observed(model.noise) * model.noise.dof.sum(1)).sum(1)
             volume = volume if (own := operator.log_determinant()) is None else own
-        correlate = self._correlate if group is model.group else group.correlator(self._templates)
+        correlate = self._correlate or group.correlator(self._templates)
         cross, norm = correlate(chunk.rows), chunk.squares @ self.precision
         return Terms(cross, energy, norm, group.at(self.log_prior), dimension, volume)
 

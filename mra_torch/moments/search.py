@@ -77,7 +77,7 @@ def loosest_fit(data: MeanInvariants, num_classes: int, seed: int, report: Repor
     """A quick fit under the loosest assumptions, so that what it leaves is for want of classes."""
     fit = MomentFit(data, num_classes, coloured=True)
     fit = fit if wraps_around(fit) else replace(fit, fractional=True)
-    return fit.solve(seed, range(2), report=report, steps=ROUGH_STEPS)
+    return fit.solve(seed, range(1), report=report, steps=ROUGH_STEPS)
 
 
 def confirmed(solution: Solution, seed: int, report: Report = silent) -> Solution:

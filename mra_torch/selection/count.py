@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,17 +16,22 @@ from mra_torch.likelihood.e_step import Likelihood
 from mra_torch.likelihood.em import reachable
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
+from mra_torch.likelihood.optimisers import by_newton
 from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
-from mra_torch.model import Batch, RowNoise
+from mra_torch.model import Batch, RowNoise, silent
+from mra_torch.moments.fit import Solution
 from mra_torch.selection.solver import Solver
+from mra_torch.starts.band import resized
 
 # The count goes on until this many in a row have failed to lower the criterion: one may be luck.
 PATIENCE = 2
 SAME_SHAPE = 10.0  # Tuned: `separations` under this end a count.
 # A class that holds two signals shows a pattern in this share of the rows that the BIC would need.
 PATTERN_SHARE = 1 / 5
-MOMENT_SHARE = 1 / 3  # The invariants of faint rows hold more than this of a class's evidence.
+# The invariants of faint rows show more than this of a class's evidence, as does a trial of so many
+# passes. Above that SNR only the trial does, if the class is rare. All tuned.
+SEEN_SHARE, TRIAL_PASSES, HIDING_SNR = 1 / 3, 10, ALIGNABLE_SNR / 2
 IN_THE_MOMENT_FIT = {"shifts", "noise", "baseline", "prior"}
 
 
@@ -115,17 +120,31 @@ def _by_pilot(solver: Solver, fit: Fit, count: int) -> float | None:
     return -gain * fit.count / some.count - price if -gain > 2 * price else None
 
 
+def _gain_in_a_trial(solver: Solver, fit: Fit, count: int) -> float:
+    """The nats by which ``count`` classes beat ``fit``, a few Newton steps from their moment fit."""
+    if (found := solver.starts.loosest(count)) is None:
+        return math.inf
+    model = resized(found.model, solver.null).with_group(fit.model.group)
+    start = solver.assumptions.screened(replace(model, noise=fit.model.noise))
+    trial = by_newton(start, solver.rows, TRIAL_PASSES, solver.settings.seed, silent)
+    return solver.log_likelihood(trial) - solver.log_likelihood(fit)
+
+
 def _by_moments(solver: Solver, fit: Fit, count: int) -> float | None:
     """For faint rows, of which the invariants know nearly as much as the likelihood."""
-    if not relaxed(fit.model) <= IN_THE_MOMENT_FIT:
+    plain = relaxed(fit.model) <= IN_THE_MOMENT_FIT
+    if not plain or (own := solver.starts.loosest(fit.model.num_classes)) is None:
         return None
-    misfit, price = solver.starts.moment_misfit(fit.model.num_classes), _price(fit)
+    price = _price(fit)
     if count > fit.model.num_classes:
-        return price - max(misfit, 0) if misfit < MOMENT_SHARE * price else None
+        gain = max(own.misfit, 0)
+        if gain < SEEN_SHARE * price and fit.model.mean_snr > HIDING_SNR:
+            gain = max(_gain_in_a_trial(solver, fit, count), 0)
+        return price - gain if gain < SEEN_SHARE * price else None
     # A poor minimum would pass for a loss, but no spare class stands so far apart.
-    if misfit == math.inf or separations(fit).min() < 2 * math.log(fit.count):
+    if separations(fit).min() < 2 * math.log(fit.count):
         return None
-    loss = solver.starts.moment_misfit(count) - misfit
+    loss = cast(Solution, solver.starts.loosest(count)).misfit - own.misfit
     return loss - price if loss > price + 3 * math.sqrt(2 * price) else None  # by three deviations
 
 
@@ -141,11 +160,10 @@ def _count_by_moments(solver: Solver, most: int) -> int:
     """The fewest classes that explain the invariants; one, if none do."""
     price, last = solver.starts.band.dimension * math.log(solver.rows.count) / 2, math.inf
     for count in range(1, most + 1):
-        if (misfit := solver.starts.moment_misfit(count)) < price:
-            return count
-        if not misfit < last - price:
+        if (found := solver.starts.loosest(count)) is None or found.misfit > last - price:
             break
-        last = misfit
+        if (last := found.misfit) < price:
+            return count
     return 1
 
 
@@ -159,16 +177,18 @@ def _first_fit(solver: Solver, most: int) -> Fit:
     if solver.method != "likelihood" or solver.settings.start is not None or most == 1:
         return solver.fit(1)
     start = solver.starts.searches.counted(most)
-    fit = solver.fit(_count_by_moments(solver, most) if start is None else start.num_classes, start)
-    while fit.model.num_classes > 1 and _has_louder_copy(fit):
-        fit = solver.fit(fit.model.num_classes - 1, fit.estimate)
-    return fit
+    return solver.fit(
+        _count_by_moments(solver, most) if start is None else start.num_classes, start
+    )
 
 
 def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
     """The fit that the BIC prefers, and the criterion above it of each count that was tried."""
     most = max(1, min(solver.settings.options.max_classes, solver.rows.count // 4))
     first = _first_fit(solver, most)
+    while first.model.num_classes > 1 and _has_louder_copy(first):
+        most = first.model.num_classes - 1
+        first = solver.fit(most, first.estimate)
 
     def criterion(fit: Fit) -> float:
         return bic(solver.log_likelihood(fit), fit.effective_parameters, fit.count)

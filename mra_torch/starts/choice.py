@@ -1,6 +1,5 @@
 """Which start to take: the moment fit, or a search on some rows if they can be aligned."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ from mra_torch.likelihood.e_step import pass_over
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Model, Noise
+from mra_torch.moments.fit import Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes, loosest_fit
 from mra_torch.starts.band import band_of, in_band, resized
@@ -51,7 +51,7 @@ class Starts:
         self.searches = Searches(rows, null, self.band, settings, assumptions, hard)
         self._few = Rows(rows.sample[:ROUGH_ROWS])
         self._invariants: dict[int, MeanInvariants] = {}  # by the count of rows; each costs a pass
-        self._misfits: dict[int, float] = {}  # by the count of classes
+        self._loosest: dict[int, Solution] = {}  # by the count of classes
 
     def random(self, num_classes: int) -> Model:
         """Faint noise, as plain EM starts from."""
@@ -130,14 +130,13 @@ class Starts:
             known = self._invariants[rows.count] = MeanInvariants.of(rows, self.band, order)
         return known
 
-    def moment_misfit(self, num_classes: int) -> float:
-        """The nats that so many classes leave in the invariants; infinite if that is slow to learn."""
+    def loosest(self, num_classes: int) -> Solution | None:
+        """A quick moment fit, which leaves only what more classes would explain; if there is one."""
         band = self.band
         quick = self.has_moments and num_classes * band.d * band.channels**2 <= COUNTING_MOMENT_FIT
         able = quick and num_classes < identifiable_classes(table(band.d, band.channels, 3))
-        if able and num_classes not in self._misfits:
+        if able and num_classes not in self._loosest:
             data = self._invariants_of(self.rows, num_classes).up_to(3)
-            stage = self.settings.stage("moments")
-            found = loosest_fit(data, num_classes, self.settings.seed, in_band(stage, self.null))
-            self._misfits[num_classes] = found.misfit
-        return self._misfits.get(num_classes, math.inf)
+            report = in_band(self.settings.stage("moments"), self.null)
+            self._loosest[num_classes] = loosest_fit(data, num_classes, self.settings.seed, report)
+        return self._loosest.get(num_classes)

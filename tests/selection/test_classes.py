@@ -57,9 +57,10 @@ def test_a_plain_count_is_fitted_once(classes, d, n, sigma):
     assert min(result.criteria.values()) == result.criteria[classes]
 
 
-def test_a_class_of_a_few_rows_is_counted():
-    rows = mra.simulate(torch.randn(3, 28), 20_000, 0.4, [500, 498, 2]).observations
-    assert mra.recover(rows, "auto").num_classes == 3
+@pytest.mark.parametrize(("n", "sigma", "share"), [(20_000, 0.4, 0.002), (60_000, 1.6, 0.025)])
+def test_a_rare_class_is_counted(n, sigma, share):
+    rows = mra.simulate(torch.randn(3, 28), n, sigma, [0.5, 0.5, share]).observations
+    assert mra.recover(rows, "auto", max_classes=3).num_classes == 3
 
 
 @pytest.mark.parametrize(("n", "d", "classes"), [(3, 16, "auto"), (9, 16, "auto"), (300, 2, 1)])
