@@ -8,18 +8,18 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from mra_torch.assumptions.base import SIGNIFICANT, TEST_ROWS
+from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.together import relaxed
 from mra_torch.core.shifts import real_irfft
 from mra_torch.data.rows import Rows
-from mra_torch.likelihood.e_step import Likelihood
+from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import reachable
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.optimisers import by_newton
 from mra_torch.likelihood.patterns import explains
 from mra_torch.metrics.signals import rho
-from mra_torch.model import Batch, RowNoise, silent
+from mra_torch.model import Batch, Model, silent
 from mra_torch.moments.fit import Solution
 from mra_torch.selection.solver import Solver
 from mra_torch.starts.band import resized
@@ -29,8 +29,8 @@ PATIENCE = 2
 SAME_SHAPE = 10.0  # Tuned: `separations` under this end a count.
 # A class that holds two signals shows a pattern in this share of the rows that the BIC would need.
 PATTERN_SHARE = 1 / 5
-# The invariants of faint rows show more than this of a class's evidence, as does a trial of so many
-# passes. Above that SNR only the trial does, if the class is rare. All tuned.
+# Each quick test shows more than this of a class's evidence. Above that SNR the invariants do not, if
+# the class is rare, and a trial of so many passes is made. All tuned.
 SEEN_SHARE, TRIAL_PASSES, HIDING_SNR = 1 / 3, 10, ALIGNABLE_SNR / 2
 IN_THE_MOMENT_FIT = {"shifts", "noise", "baseline", "prior"}
 
@@ -97,27 +97,24 @@ def _price(fit: Fit) -> float:
     return fit.effective_parameters / fit.model.num_classes * math.log(fit.count) / 2
 
 
-def _left_by_strays(fit: Fit, sample: Batch) -> float:
-    """The nats that a rare class might gain, from the rows that lie further off than chance allows."""
-    model = replace(fit.estimate, row_noise=RowNoise())
-    distances, spread = Likelihood(model).distances(sample)[0], (2 / model.dimension) ** 0.5
-    limit = (1 + SIGNIFICANT / 3 * spread) ** 3  # The cube root of a χ² is about normal.
-    strays = (distances - 1).where(distances > limit, 0).sum()
-    return float(strays) * model.dimension / 2 * fit.count / len(sample)
-
-
 def _by_pilot(solver: Solver, fit: Fit, count: int) -> float | None:
     """For rows that align. A missing class shows as a pattern, or if it is rare as stray rows."""
     model, rows, price = fit.estimate, int(PATTERN_SHARE * fit.count), _price(fit)
-    if not explains(model, solver.rows.sample[: max(TEST_ROWS, rows)]):
+    sample, searches = solver.rows.sample, solver.starts.searches
+    if not explains(model, sample[: max(TEST_ROWS, rows)]):
         return None
-    if count > model.num_classes and _left_by_strays(fit, solver.rows.sample) > price / 2:
-        return None
-    some = Rows(solver.rows.sample[: max(4 * TEST_ROWS, rows)])
-    gain = reachable(solver.starts.searches.beside(model, count), some) - reachable(model, some)
-    if count > model.num_classes:
-        return price - gain if gain < min(chance(fit), price / 2) else None
-    return -gain * fit.count / some.count - price if -gain > 2 * price else None
+    if count < model.num_classes:
+        some = Rows(sample[: 4 * TEST_ROWS])
+        loss = reachable(model, some) - reachable(searches.with_one_fewer(model), some)
+        return loss * fit.count / some.count - price if loss > 2 * price else None
+    gain = max(_gain_from_strays(searches.with_strays(model), model, sample), 0)
+    return price - gain if gain < SEEN_SHARE * price else None
+
+
+def _gain_from_strays(grown: Model, model: Model, sample: Batch) -> float:
+    """Beyond the half nat or so that each new parameter gains by chance."""
+    ours, theirs = (statistics([sample], x).log_likelihood for x in (grown, model))
+    return float(ours - theirs) - 0.6 * model.dimension * (len(grown) - len(model))
 
 
 def _gain_in_a_trial(solver: Solver, fit: Fit, count: int) -> float:

@@ -14,10 +14,11 @@ from mra_torch.assumptions.together import Assumptions
 from mra_torch.core.fourier import correlator, fast_length
 from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
-from mra_torch.likelihood.em import minibatch_em, pilot_em
+from mra_torch.likelihood.e_step import Likelihood, statistics
+from mra_torch.likelihood.em import m_step, minibatch_em, pilot_em
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
-from mra_torch.model import Batch, Model, Noise, Report
+from mra_torch.model import Batch, Model, Noise, Report, RowNoise, silent
 from mra_torch.starts.band import in_band, resized
 from mra_torch.starts.rivals import challenged
 from mra_torch.starts.search import FIRST_CLASSES, Search
@@ -30,6 +31,8 @@ CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
 SURE_NATS = 100  # or gains this on each: long rows then align, however noisy the classes still are
+# A rare class is sought in the worst row of so many, from so many seeds, for so long. Tuned.
+STRAYS, STRAY_CLASSES, STRAY_ITERATIONS = 100, 4, 6
 ALIKE = 0.9  # the cosine from which two classes may be one signal
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
@@ -112,14 +115,28 @@ class Searches:
             if not grew or explains(model, sample[: pilot_size(null, count)]):
                 break
 
-    def beside(self, model: Model, num_classes: int) -> Model:
-        """The best that a pilot makes of a fit with one class more or fewer."""
-        pilot = self.rows.sample[: pilot_size(self.null, num_classes)]
+    def with_one_fewer(self, model: Model) -> Model:
+        """The best that a pilot makes of that."""
+        pilot = self.rows.sample[: pilot_size(self.null, model.num_classes)]
         search = self._search(pilot, self.settings.stage("search"))
-        polish = partial(pilot_em, pilot=pilot, report=search.report)
-        if num_classes > model.num_classes:
-            model = polish(search.grow(model, 2), iterations=range(2, 4))[0]
-        return polish(search.prune(model, num_classes), iterations=range(1, 4))[0]
+        fewer = search.prune(model, model.num_classes - 1)
+        return pilot_em(fewer, pilot, range(1, 4), report=search.report)[0]
+
+    def with_strays(self, model: Model) -> Model:
+        """With more classes, fitted to the rows that lie furthest off. A rare class is among those."""
+        sample, count = self.rows.sample, model.num_classes
+        distances = Likelihood(replace(model, row_noise=RowNoise())).distances(sample)
+        worst = distances[model.scales_rows].topk(max(len(sample) // STRAYS, min(len(sample), 8)))
+        strays = sample[worst.indices]
+        grown = self._search(strays, silent).grow(model, STRAY_CLASSES)
+        new = slice(count, count + STRAY_CLASSES)
+        for _ in range(STRAY_ITERATIONS):  # All else stays as the whole fit has it.
+            moved, signals = m_step(grown, statistics([strays], grown)), grown.signals.clone()
+            signals[new] = moved.signals[new]
+            grown = replace(grown, signals=signals, weights=moved.weights)
+        shares = grown.weights[new] * (len(strays) / len(sample))
+        weights = torch.cat([model.weights[:count], shares, model.weights[count:]])
+        return replace(grown, weights=weights / weights.sum())
 
     def grown(
         self, num_classes: int, starts: list[Model], effort: int = 1, white: bool = False
