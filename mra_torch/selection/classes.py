@@ -7,7 +7,8 @@ from mra_torch.assumptions.together import relaxed
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
-from mra_torch.selection.count import best_count, chance, separations
+from mra_torch.selection.count import best_count
+from mra_torch.selection.neighbours import separations
 from mra_torch.selection.solver import Solver
 from mra_torch.starts.pilots import pilot_size
 from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
@@ -52,8 +53,9 @@ def without_spares(solver: Solver, fit: Fit) -> Fit:
         kept = [k for k in range(len(model)) if k != spare]
         smaller = solver.refine(replace(model, weights=weights).select(kept))
         loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
-        # A spare class hides no other flaw.
-        if loss > chance(fit) or not relaxed(smaller.model) <= relaxed(model):
+        # A spare class gains about a nat for each of its parameters, and hides no other flaw.
+        chance = 1.3 * fit.effective_parameters / fit.model.num_classes + 7
+        if loss > chance or not relaxed(smaller.model) <= relaxed(model):
             break
         fit = smaller
         if relative_error(fit.model, fit.variance) < WANTED_ERROR:

@@ -32,7 +32,7 @@ CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 GENERALISES = 0.7
 SURE_NATS = 100  # or gains this on each: long rows then align, however noisy the classes still are
 # A rare class is sought in the worst row of so many, from so many seeds, for so long. Tuned.
-STRAYS, STRAY_CLASSES, STRAY_ITERATIONS = 100, 4, 6
+STRAYS, STRAY_SEEDS, STRAY_ITERATIONS = 100, 10, 5
 ALIKE = 0.9  # the cosine from which two classes may be one signal
 PEAKED = 6  # A spectrum whose peak is this far above its median may be all signal. Tuned.
 # Mini-batch EM then goes on over this many pilots, which quarters the start's error and often saves
@@ -123,19 +123,17 @@ class Searches:
         return pilot_em(fewer, pilot, range(1, 4), report=search.report)[0]
 
     def with_strays(self, model: Model) -> Model:
-        """With more classes, fitted to the rows that lie furthest off. A rare class is among those."""
+        """With one more class, fitted to the rows that lie furthest off, as a rare class's do."""
         sample, count = self.rows.sample, model.num_classes
-        distances = Likelihood(replace(model, row_noise=RowNoise())).distances(sample)
-        worst = distances[model.scales_rows].topk(max(len(sample) // STRAYS, min(len(sample), 8)))
-        strays = sample[worst.indices]
-        grown = self._search(strays, silent).grow(model, STRAY_CLASSES)
-        new = slice(count, count + STRAY_CLASSES)
-        for _ in range(STRAY_ITERATIONS):  # All else stays as the whole fit has it.
-            moved, signals = m_step(grown, statistics([strays], grown)), grown.signals.clone()
-            signals[new] = moved.signals[new]
-            grown = replace(grown, signals=signals, weights=moved.weights)
-        shares = grown.weights[new] * (len(strays) / len(sample))
-        weights = torch.cat([model.weights[:count], shares, model.weights[count:]])
+        mean, relative = Likelihood(replace(model, row_noise=RowNoise())).distances(sample)
+        worst = (relative if model.scales_rows else mean).argsort(descending=True)
+        search = self._search(sample[worst[: max(len(sample) // STRAYS, 8)]], silent)
+        grown = _added_fitted(search.grow(model, STRAY_SEEDS), count, search.pilot)
+        best = count + int(grown.weights[count : grown.num_classes].argmax())
+        kept = [*range(count), best, *range(grown.num_classes, len(grown))]
+        grown = _added_fitted(grown.select(kept), count, search.pilot)
+        share = grown.weights[count, None] * (len(search.pilot) / len(sample))
+        weights = torch.cat([model.weights[:count], share, model.weights[count:]])
         return replace(grown, weights=weights / weights.sum())
 
     def grown(
@@ -192,6 +190,15 @@ class Searches:
         spectrum = null.noise.variance[:, 1:].where(null.noise.dof[:, 1:] > 0, math.nan)
         peaked = bool((spectrum > PEAKED * spectrum.nanmedian()).any())
         return [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
+
+
+def _added_fitted(model: Model, count: int, rows: Batch) -> Model:
+    """EM on the weights, and on the signals after the first ``count``."""
+    for _ in range(STRAY_ITERATIONS):
+        moved = m_step(model, statistics([rows], model))
+        signals = torch.cat([model.signals[:count], moved.signals[count:]])
+        model = replace(model, signals=signals, weights=moved.weights)
+    return model
 
 
 def _unlike(model: Model) -> list[int]:
