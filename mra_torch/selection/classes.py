@@ -11,6 +11,7 @@ from mra_torch.selection.count import best_count
 from mra_torch.selection.neighbours import separations
 from mra_torch.selection.solver import Solver
 from mra_torch.starts.pilots import pilot_size
+from mra_torch.starts.search import starved
 from mra_torch.uncertainty.outcome import WANTED_ERROR, Outcome, relative_error
 
 # Two classes may be one if their squared distance is under this multiple of their variance.
@@ -21,6 +22,8 @@ THOROUGH = 3  # Tuned: the factor on the rows and the patience of a search for a
 def _suspect(fit: Fit) -> tuple[int, int] | None:
     """The class that is least surely distinct from another, and that other."""
     model, count, ratios = fit.model, fit.model.num_classes, separations(fit)
+    if count > 1 and starved(model, fit.count).any():  # It may have drifted anywhere.
+        return int(model.weights[:count].argmin()), int(model.weights.argmax())
     first, second = divmod(int(ratios.argmin()), len(model))
     # Halving a class along its rows' loudest noise parts long rows by much less.
     rows = fit.count * float(model.weights[first] + model.weights[second])

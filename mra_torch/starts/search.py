@@ -34,6 +34,11 @@ def _extra_classes(num_classes: int) -> int:
     return max(2, num_classes // 2)
 
 
+def starved(model: Model, rows: int) -> Tensor:
+    """``(K,)``: classes that hold a stray row or two of so many, and fit those all too well."""
+    return model.weights[: model.num_classes] * rows < min(FEWEST_ROWS, rows / len(model) / 8)
+
+
 def _unrelated(merits: Tensor, heirs: Tensor, excess: int) -> list[int]:
     """The class to drop next; or of a large ``excess``, up to half, of which none is another's heir."""
     heir, dropped = heirs.tolist(), list[int]()
@@ -95,11 +100,6 @@ class Search:
         signals[count : count + extra] += share[:, None, None] * step
         return replace(grown, signals=signals, weights=(grown.weights + 1 / len(grown)) / 2)
 
-    def _starved(self, model: Model) -> Tensor:
-        """``(K,)``: classes that hold a stray row or two, and fit those all too well."""
-        least = min(FEWEST_ROWS, len(self.pilot) / len(model) / 8)
-        return model.weights[: model.num_classes] * len(self.pilot) < least
-
     def prune(self, model: Model, most: int, fewest: int | None = None) -> Model:
         """Drop the classes whose rows the others explain best.
 
@@ -112,7 +112,7 @@ class Search:
             for _ in range(2):
                 weights = weights * ((density @ weights.T).reciprocal().T @ density) / len(density)
             left = (density @ weights.T).log().sum(0)
-            left = left.masked_fill(self._starved(model), math.inf)
+            left = left.masked_fill(starved(model, len(self.pilot)), math.inf)
             if model.num_classes <= most:
                 rows = len(density) * model.weights[: model.num_classes]
                 price = model.dimension * math.log(len(density)) / 2

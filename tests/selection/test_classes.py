@@ -32,6 +32,14 @@ def test_spare_classes_are_named():
     assert error(result.signals[:2], signals) < 1.2 * error(known_shift_average(sample, 2), signals)
 
 
+def test_a_class_that_has_lost_its_rows_is_spare():
+    rows = mra.simulate(torch.randn(1, 30), 2000, 0.5).observations
+    start = mra.recover(
+        torch.cat([rows, rows[:1].flip(1).expand(40, -1) + 2]), 2, mirror="separate"
+    )
+    assert (start.spare, mra.recover(rows, 2, start=start).spare) == ((), (1,))
+
+
 def test_repeated_rows_are_no_further_evidence():
     rows = mra.simulate(torch.randn(2, 24), 600, 0.7).observations
     once, repeated = mra.recover(rows, 2), mra.recover(rows.repeat(8, 1), "auto")
