@@ -21,8 +21,8 @@ from mra_torch.images.ctf import Picks
 from mra_torch.model import Batch
 from mra_torch.model.mask import by_completeness
 
-# Rows whose coefficients take more than this on a CPU are read again for each pass, which keeps a
-# process of any size of data well under 1 GB.
+# Rows whose coefficients take more than this on a CPU are read again for each pass, so that memory
+# does not grow with the data.
 CPU_CACHE_BYTES = 1 << 28
 RUN = 30  # rows, of which every class has as many if 2, 3, 5 or 6 take turns
 GPU_CACHE_SHARE = 0.6  # of the free memory; the rest is for a pass's temporaries
