@@ -21,9 +21,10 @@ THOROUGH = 3  # Tuned: the factor on the rows and the patience of a search for a
 
 def _suspect(fit: Fit) -> tuple[int, int] | None:
     """The class that is least surely distinct from another, and that other."""
-    model, count, ratios = fit.model, fit.model.num_classes, separations(fit)
+    model, count = fit.model, fit.model.num_classes
     if count > 1 and starved(model, fit.count).any():  # It may have drifted anywhere.
         return int(model.weights[:count].argmin()), int(model.weights.argmax())
+    ratios = separations(fit)
     first, second = divmod(int(ratios.argmin()), len(model))
     # Halving a class along its rows' loudest noise parts long rows by much less.
     rows = fit.count * float(model.weights[first] + model.weights[second])

@@ -21,7 +21,7 @@ from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Noise, Report, RowNoise, silent
 from mra_torch.starts.band import in_band, resized
 from mra_torch.starts.rivals import challenged
-from mra_torch.starts.search import FIRST_CLASSES, Search
+from mra_torch.starts.search import FIRST_CLASSES, Search, worst_first
 
 # The search begins with this many rows per class: fewer, the longer they are. Tuned.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
@@ -125,8 +125,7 @@ class Searches:
     def with_strays(self, model: Model) -> Model:
         """With one more class, fitted to the rows that lie furthest off, as a rare class's do."""
         sample, count = self.rows.sample, model.num_classes
-        mean, relative = Likelihood(replace(model, row_noise=RowNoise())).distances(sample)
-        worst = (relative if model.scales_rows else mean).argsort(descending=True)
+        worst = worst_first(Likelihood(replace(model, row_noise=RowNoise())), model, sample)
         search = self._search(sample[worst[: max(len(sample) // STRAYS, 8)]], silent)
         grown = _added_fitted(search.grow(model, STRAY_SEEDS), count, search.pilot)
         best = count + int(grown.weights[count : grown.num_classes].argmax())

@@ -39,6 +39,13 @@ def starved(model: Model, rows: int) -> Tensor:
     return model.weights[: model.num_classes] * rows < min(FEWEST_ROWS, rows / len(model) / 8)
 
 
+def worst_first(plain: Likelihood, model: Model, rows: Batch) -> Tensor:
+    """The order of ``rows`` by their distance from ``model``, which is ``plain`` at one noise level."""
+    mean, relative = plain.distances(rows)
+    # Where rows have scales of their own, the most distant would only be the loudest.
+    return (relative if model.scales_rows else mean).argsort(descending=True)
+
+
 def _unrelated(merits: Tensor, heirs: Tensor, excess: int) -> list[int]:
     """The class to drop next; or of a large ``excess``, up to half, of which none is another's heir."""
     heir, dropped = heirs.tolist(), list[int]()
@@ -80,10 +87,7 @@ class Search:
     def grow(self, model: Model, extra: int) -> Model:
         """Add ``extra`` classes, each between a row and the class that now explains it."""
         likelihood = Likelihood(replace(model, row_noise=RowNoise()))
-        mean, relative = likelihood.distances(self.pilot)
-        # Where rows have scales of their own, the most distant would only be the loudest.
-        misfit = relative if model.scales_rows else mean
-        ranked = misfit.argsort(descending=True).cpu().numpy()
+        ranked = worst_first(likelihood, model, self.pilot).cpu().numpy()
         # The worst rows find a rare class; ordinary ones split a class that holds two.
         worst = self.random.permutation(ranked[: max(len(ranked) // RARE, extra)])[: extra // 2]
         others = self.random.choice(ranked[: max(len(ranked) // 2, 1)], extra - len(worst))
