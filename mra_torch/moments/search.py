@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from mra_torch.assumptions.base import SIGNIFICANT
 from mra_torch.assumptions.noise import price
 from mra_torch.assumptions.options import Settings
@@ -13,6 +16,7 @@ from mra_torch.invariants.tables import Table
 from mra_torch.model import Model, Report, silent
 from mra_torch.moments.fit import NOISE_KNOTS, SAME_MINIMUM, MomentFit, Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
+from mra_torch.moments.problem import MomentProblem
 
 # Batches of starts: for each way of fitting, and for the best way if no two starts have agreed.
 # Near the most classes that moments identify, one start in ten succeeds.
@@ -26,13 +30,24 @@ def identifiable_classes(table: Table) -> int:
     return max(1, equations // (table.size + 1))
 
 
-def wraps_around(fit: MomentFit) -> bool:
-    """Whether the invariants that only whole shifts keep stand out from their sampling error."""
-    problem = fit.problem
-    wrapped = (problem.indices.survival == 0) & (problem.root_weights > 0)
-    excess = float((power(problem.moments) * problem.root_weights**2)[wrapped].sum())
-    dof = 2 * int(wrapped.sum())
+def _stand_out(problem: MomentProblem, chosen: Tensor) -> bool:
+    """Whether the ``chosen`` invariants are more than their sampling error."""
+    chosen = chosen & (problem.root_weights > 0)
+    excess = float((power(problem.moments) * problem.root_weights**2)[chosen].sum())
+    dof = 2 * int(chosen.sum())
     return excess > dof + SIGNIFICANT * math.sqrt(2 * dof) + 10
+
+
+def wraps_around(fit: MomentFit) -> bool:
+    """Whether the data have the invariants that only whole shifts keep."""
+    return _stand_out(fit.problem, fit.problem.indices.survival == 0)
+
+
+def shows_phases(data: MeanInvariants) -> bool:
+    """Whether the data have invariants of order 3 or more, without which a fit finds only noise."""
+    problem = MomentFit(data, 1).problem
+    higher = torch.as_tensor(data.table.orders > 2, device=problem.moments.device)
+    return _stand_out(problem, higher & (problem.indices.means == 0))
 
 
 def fit_moments(

@@ -28,8 +28,7 @@ def band_of(null: Model, count: int) -> Model:
     top = int((excess > error + 1e-3 * peak).any(0).nonzero().max()) + 1
     if 2 * (d := 2 * max(2 * top, 6) + 1) > null.d:
         return null
-    band = noise_only(d, null.noise.variance[:, : d // 2 + 1], null.signals[0, :, 0])
-    return replace(band, empty_classes=null.empty_classes)
+    return noise_only(d, null.noise.variance[:, : d // 2 + 1], null.signals[0, :, 0])
 
 
 def resized(model: Model, like: Model) -> Model:

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.noise import apparent_snr, varies_in_shape
 from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.shapes import is_noiseless
 from mra_torch.assumptions.together import Assumptions
-from mra_torch.core.devices import generator, normal
+from mra_torch.core.devices import generator
 from mra_torch.data.rows import Rows
 from mra_torch.invariants.tables import table
 from mra_torch.likelihood.e_step import pass_over
@@ -19,10 +17,11 @@ from mra_torch.likelihood.patterns import explains
 from mra_torch.model import CTF, Model, Noise
 from mra_torch.moments.fit import Solution
 from mra_torch.moments.mean_invariants import MeanInvariants
-from mra_torch.moments.search import identifiable_classes, loosest_fit
+from mra_torch.moments.search import identifiable_classes, loosest_fit, shows_phases
 from mra_torch.starts.band import band_of, in_band, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
 from mra_torch.starts.pilots import Searches
+from mra_torch.starts.stochastic import of_noise
 from mra_torch.starts.uneven import by_two_moments
 
 # Unknowns up to which the moment fit takes a blink and is tried first, and up to which it takes
@@ -47,7 +46,7 @@ class Starts:
         operator = rows.sample.operator
         self.band = band_of(null, len(rows.sample)) if operator.is_identity else null
         # Filled gaps only weaken the invariants, where a CTF changes them.
-        self.has_moments = not (hard or null.empty_classes or isinstance(operator, CTF))
+        self.has_moments = not (hard or isinstance(operator, CTF))
         self.searches = Searches(rows, null, self.band, settings, assumptions, hard)
         self._few = Rows(rows.sample[:ROUGH_ROWS])
         self._invariants: dict[int, MeanInvariants] = {}  # by the count of rows; each costs a pass
@@ -55,13 +54,9 @@ class Starts:
 
     def random(self, num_classes: int) -> Model:
         """Faint noise, as plain EM starts from."""
-        null = self.null.select([0] * num_classes).with_means(False)
+        null = self.null.with_means(False)
         null = replace(null, noise=Noise.like(null.noise))
-        draws = normal((*null.signals.shape, 2), generator(self.settings.seed, 4), null.device)
-        deviation = (2 * null.noise.variance / null.dimension).sqrt()
-        signals = torch.view_as_complex(draws.double()) * deviation
-        signals[:, :, 0] = null.signals[:, :, 0]
-        return replace(null, signals=signals).with_group(null.group)
+        return of_noise(null, num_classes, 4, generator(self.settings.seed, 4))
 
     def find(self, num_classes: int, previous: Model | None = None) -> Model:
         """A start with ``num_classes``; ``previous`` is a fit with another number."""
@@ -100,7 +95,8 @@ class Starts:
         # if it would have to take shared noise for signal.
         needed = self.rows.count > 2 * len(self.rows.sample) and not searched.is_rotated
         affordable = unknowns * (1 if needed else self.band.channels) <= SLOW_MOMENT_FIT
-        if self.has_moments and affordable and not (generalises or faint):
+        worthwhile = self.has_moments and affordable and not (generalises or faint)
+        if worthwhile and shows_phases(self._invariants_of(self.rows, num_classes)):
             fitted = self._by_moments(num_classes, lambda model: False, self.rows)[0]
         if fitted is None or generalises:
             return searched

@@ -11,8 +11,6 @@ import torch
 from mra_torch.assumptions import shapes
 from mra_torch.assumptions.options import Settings
 from mra_torch.assumptions.together import Assumptions
-from mra_torch.core.fourier import correlator, fast_length
-from mra_torch.core.tensors import power
 from mra_torch.data.rows import Rows
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.em import m_step, minibatch_em, pilot_em
@@ -20,8 +18,10 @@ from mra_torch.likelihood.information import ALIGNABLE_SNR
 from mra_torch.likelihood.patterns import explains
 from mra_torch.model import Batch, Model, Noise, Report, RowNoise, silent
 from mra_torch.starts.band import in_band, resized
+from mra_torch.starts.likeness import unlike
 from mra_torch.starts.rivals import challenged
 from mra_torch.starts.search import FIRST_CLASSES, Search, worst_first
+from mra_torch.starts.stochastic import stochastic_em
 
 # The search begins with this many rows per class: fewer, the longer they are. Tuned.
 FEWEST_PILOT_ROWS, MOST_PILOT_ROWS, PILOT_VALUES = 250, 1500, 1 << 15
@@ -100,7 +100,8 @@ class Searches:
         if model.mean_snr < ALIGNABLE_SNR:
             return None
         model = [model, *growth][-1]
-        model = resized(self.assumptions.unrivalled(model.select(_unlike(model))), self.null)
+        model = model.select(unlike(model, model.by_weight().tolist(), ALIKE))
+        model = resized(self.assumptions.unrivalled(model), self.null)
         return self.challenged(self.grown(model.num_classes, [model])[0])
 
     def _doubling(self, null: Model, sample: Batch, most: int) -> Iterator[Model]:
@@ -147,7 +148,7 @@ class Searches:
         band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
         starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
         size = pilot_size(band, num_classes) * effort
-        afresh = all(start.scales_rows for start in starts)
+        afresh, wanders = all(start.scales_rows for start in starts), not self.hard
         while True:
             size = size if len(sample) >= size + size // 2 else len(sample)
             pilot, others = sample[:size], sample[size : 2 * size]
@@ -160,7 +161,18 @@ class Searches:
             needed = min(GENERALISES * evidence, SURE_NATS)
             if generalises := search.evidence(model, null, others) > needed > 0:
                 break
-            size, starts, afresh = 4 * size, [model], True
+            size, afresh = 4 * size, self.hard
+            if wanders:
+                model, found = stochastic_em(
+                    self._search(sample, tell), model.with_group(null.group)
+                )
+                wanders, generalises = False, found == num_classes
+                if found in (0, num_classes):
+                    model = search.retune(
+                        minibatch_em(model, sample.split(len(pilot)), report=tell)
+                    )
+                    break
+            starts = [model]
         model, pilot = resized(model, self.null), self.rows.sample[:size]
         if band.d < self.null.d:
             model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
@@ -198,21 +210,6 @@ def _added_fitted(model: Model, count: int, rows: Batch) -> Model:
         signals = torch.cat([model.signals[:count], moved.signals[count:]])
         model = replace(model, signals=signals, weights=moved.weights)
     return model
-
-
-def _unlike(model: Model) -> list[int]:
-    """The classes that are no louder, fainter, negated or mirrored copy of a heavier one."""
-    signals = model.signals * model.noise.with_means(False).precision.sqrt()
-    signals = signals / power(signals).sum((1, 2), True).sqrt().clamp_min(1e-30)
-    correlate = correlator(signals, fast_length(4 * model.d))
-    cosines = torch.maximum(
-        *(correlate(x).abs().amax(2) for x in (signals, signals.conj_physical()))
-    )
-    alike, kept = (cosines > ALIKE).tolist(), list[int]()
-    for k in model.by_weight().tolist():
-        if not any(alike[k][j] for j in kept):
-            kept.append(k)
-    return kept
 
 
 def _value(scored: tuple[Model, float]) -> float:

@@ -74,9 +74,13 @@ class Search:
 
     def settles(self, model: Model) -> bool:
         """Whether the residuals show that growing and pruning has nothing to find."""
-        testable = self.patience == 1 and len(model) <= FEW_CLASSES and not model.empty_classes
-        aligned = float(model.row_snr.min()) > ALIGNABLE_SNR
-        return testable and aligned and not self.hard and explains(model, self.pilot)
+        if self.hard or self.patience > 1 or model.empty_classes:
+            return False
+        if not (float(model.row_snr.min()) > ALIGNABLE_SNR and explains(model, self.pilot)):
+            return False
+        # If no class is spare, none needs to hold two signals.
+        count = len(model)
+        return count <= FEW_CLASSES or len(self.prune(model, count, count - 1)) == count
 
     def evidence(self, model: Model, null: Model, rows: Batch) -> float:
         """The nats per row by which ``model`` beats ``null``."""
@@ -104,13 +108,15 @@ class Search:
         signals[count : count + extra] += share[:, None, None] * step
         return replace(grown, signals=signals, weights=(grown.weights + 1 / len(grown)) / 2)
 
-    def prune(self, model: Model, most: int, fewest: int | None = None) -> Model:
+    def prune(
+        self, model: Model, most: int, fewest: int | None = None, margin: float = DISTINCT
+    ) -> Model:
         """Drop the classes whose rows the others explain best.
 
         Below ``most``, and down to the ``fewest``, only those go that are not plainly distinct.
         """
         density = Likelihood(model).by_class(self.pilot) / model.weights
-        while model.num_classes > (fewest or most):
+        while model.num_classes > (most if fewest is None else fewest):
             # Row j holds the weights without class j, which two EM steps hand to its neighbours.
             weights = model.weights.repeat(model.num_classes, 1).fill_diagonal_(0)
             for _ in range(2):
@@ -120,7 +126,7 @@ class Search:
             if model.num_classes <= most:
                 rows = len(density) * model.weights[: model.num_classes]
                 price = model.dimension * math.log(len(density)) / 2
-                left += price + DISTINCT * rows - (density @ model.weights).log().sum()
+                left += price + margin * rows - (density @ model.weights).log().sum()
                 if left.max() < 0:
                     break
             changes = weights - model.weights
