@@ -143,10 +143,7 @@ class Likelihood:
         return chunk._replace(group=self._zoom.window(scores))
 
     def _reweighted(self, rows: Tensor, operator: Innovations) -> Innovations:
-        """With each sample's precision taken from its residual, as the alignment improves.
-
-        Any weights bound the log likelihood from below, and these nearly attain it (mean field).
-        """
+        """With each sample's precision taken from its residual, as the alignment improves."""
         group, noise, weighted = self.model.group, self.model.noise, self.model.outliers.weighted
         signals = self.signals.to(rows)
         # Unaligned, a sample is an outlier only if no point of a signal is near it.
@@ -158,13 +155,15 @@ class Likelihood:
             terms = self.terms(chunk := self._projected(rows, operator))
             posterior = self.e_step(terms)
             precision = posterior.precision[:, None, None]
-            fitted = chunk.group.average(signals, posterior.first / precision)
-            values, fitted = (operator.whitened(x, group, noise) for x in (rows - fitted, fitted))
+            centre = chunk.group.average(signals, posterior.first / precision)
+            values, fitted = (operator.whitened(x, group, noise) for x in (rows - centre, centre))
             doubt = (posterior.second * terms.energy).sum((1, 2), True)
             doubt = doubt - precision * (operator.weights * fitted.square()).sum((1, 2), True)
             spread = 1 + doubt.clamp_min(0) / terms.dimension[:, None, None].to(doubt)
-            operator = operator.reweighted(*weighted(values.square() * (precision / spread)))
-        return operator
+            operator = operator.reweighted(
+                *weighted(squares := values.square() * (precision / spread))
+            )
+        return operator.expanded(centre, squares)
 
     def terms(self, chunk: Projection) -> Terms:
         model, group, operator = self.model, chunk.group, chunk.operator

@@ -6,7 +6,7 @@ What fills the gaps has no effect. For white noise, and for windows of autoregre
 the exact likelihood.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import torch
@@ -85,6 +85,18 @@ class Innovations(Operator):
         offset = (offsets * present).sum((1, 2)).double()
         return replace(self, orders=orders, weights=weights * present, offset=offset)
 
+    def expanded(self, centre: Tensor, squares: Tensor) -> Expansion:
+        """About ``centre``, from which the samples have these squared distances."""
+
+        # By parts, the mean curvature is the mean square of the slope. In this form it holds
+        # even if the density of the outliers, or the noise level, is not the true one.
+        def mean_weight(by: Tensor) -> Tensor:
+            return (self.weights * by).sum((1, 2), True) / by.sum((1, 2), True)
+
+        share = mean_weight(self.weights * squares) / mean_weight(self.orders.sum(1))
+        share = share.nan_to_num(1).clamp_max(1)
+        return Expansion(*(getattr(self, x.name) for x in fields(self)), centre=centre, share=share)
+
     @cached_property
     def _filters(self) -> Tensor:
         return self.filters.to(self.orders.dtype.to_complex())
@@ -122,8 +134,11 @@ class Innovations(Operator):
 
     def project(self, rows: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         values = self.whitened(rows, self.group, noise)
-        squares = self._evenly((self.weights * values.square()).sum(2, True) / 2)
-        projected = self._adjoint(values) * noise.variance.to(values.dtype)
+        return self._projected(values, values.square())
+
+    def _projected(self, values: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+        squares = self._evenly((self.weights * squares).sum(2, True) / 2)
+        projected = self._adjoint(values) * self.noise.variance.to(values.dtype)
         return projected, squares[..., None].expand(-1, -1, -1, 2)
 
     def _evenly(self, norms: Tensor) -> Tensor:
@@ -199,3 +214,28 @@ class Innovations(Operator):
         # Of a baseline of unit norm, so that it compares with leaving out frequency 0.
         lengths = self._constant[1] / self._counts.sum(1).clamp_min(1)
         return total - (lengths.log() * self._baselines).sum(1) / 2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Expansion(Innovations):
+    """The likelihood of noise with outliers, to second order about each row's ``centre``.
+
+    The weights give its value and its gradient there, but it has only a ``share`` of their curvature.
+    All of that would count against any signal whose shift is in doubt, and shrink it.
+    """
+
+    centre: Tensor  # (n, C, F)
+    share: Tensor  # (n, 1, 1)
+
+    def project(self, rows: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        values, centre = (self.whitened(x, self.group, noise) for x in (rows, self.centre))
+        excess = centre * (1 - self.share)
+        return self._projected(values - excess, values.square() - excess * centre)
+
+    def energy(self, signals: Tensor, group: Shifts, noise: Noise) -> Tensor:
+        return super().energy(signals, group, noise).mul_(self.share)
+
+    def normal(
+        self, signals: Tensor, weights: Tensor, group: Shifts, noise: Noise, per_row: bool
+    ) -> tuple[Tensor, Tensor]:
+        return super().normal(signals, weights * self.share, group, noise, per_row)

@@ -24,9 +24,6 @@ from mra_torch.uncertainty.outcome import (
     relative_error,
 )
 
-# Outliers are weighted as if each row's alignment were sure. Where it is not, the variances are this
-# many times too small. Tuned.
-MEAN_FIELD = 6.0
 FEW_ROWS = 1000  # which settle whether there is a signal, if rows can be aligned
 
 
@@ -122,9 +119,7 @@ def conclude(rows: Rows, fit: Fit) -> Outcome:
     # The residual's power over the model's noise is 1, unless σ was given, and given wrongly.
     dof = float((stats.observed * model.noise.dof).sum())
     ratio = max(float((stats.residual_power * fit.model.noise.precision).sum()) / dof, 1e-9)
-    blurred = model.outliers.rounds and model.mean_snr < ALIGNABLE_SNR
-    inflation = max(ratio, 1) * (MEAN_FIELD if blurred else 1)
-    errors = errors.inflated(inflation).without_sliding(model)
+    errors = errors.inflated(max(ratio, 1)).without_sliding(model)
     shrink = bool(fit.shrinkage.any())
     model = posterior_mean(model, errors) if shrink else model
     model, errors = near_the_floor(model, errors, fit.count, shrink)
