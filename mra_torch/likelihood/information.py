@@ -193,7 +193,10 @@ def width_for(model: Model, count: float) -> int:
     if snr > CERTAIN_SNR and model.row_length == model.d:  # It must not cost many of their passes.
         short = min(count / model.dimension, 1)  # It holds next to nothing of a long row.
         return min(max(int(count / 8 * short), DENSE_FEWEST), DENSE_ALIGNED)
-    return DENSE_ALIGNED if snr > ALIGNABLE_SNR else DENSE_UNALIGNED
+    if snr > ALIGNABLE_SNR:
+        return DENSE_ALIGNED
+    fits = model.signals[0].numel() * (2 * len(model) + 1) <= DENSE_UNALIGNED
+    return DENSE_UNALIGNED if fits else min(max(int(count / 8), DENSE_ALIGNED), DENSE_UNALIGNED)
 
 
 def budget_for(model: Model, count: float) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
 SURE_NATS = 100  # or gains this on each: long rows then align, however noisy the classes still are
+NOISE_SNR = 50  # Classes that are fitted to the noise of a pilot stay below this. Tuned.
 # A rare class is sought in the worst row of so many, from so many seeds, for so long. Tuned.
 STRAYS, STRAY_SEEDS, STRAY_ITERATIONS = 100, 10, 5
 ALIKE = 0.9  # the cosine from which two classes may be one signal
@@ -153,26 +154,26 @@ class Searches:
             size = size if len(sample) >= size + size // 2 else len(sample)
             pilot, others = sample[:size], sample[size : 2 * size]
             search = self._search(pilot, tell, effort, white * shapes.doubt(band, self.null, size))
-            model, null = self._best(search, band, num_classes, starts, afresh)
-            evidence = search.evidence(model, null, pilot)
-            if not len(others):  # Noise yields under three nats per parameter.
-                generalises = evidence * size > 3 * model.dimension * num_classes
-                break
-            needed = min(GENERALISES * evidence, SURE_NATS)
-            if generalises := search.evidence(model, null, others) > needed > 0:
-                break
-            size, afresh = 4 * size, self.hard
-            if wanders:
-                model, found = stochastic_em(
-                    self._search(sample, tell), model.with_group(null.group)
-                )
+            nulls = self._nulls(search, band, num_classes)
+            holds = cache(partial(_generalises, search, nulls[-1], others))
+            if afresh:
+                starts.append(max((search.first(x, num_classes) for x in nulls), key=_value)[0])
+            # Growing and pruning is lost on classes that may be no more than the pilot's noise.
+            faint = wanders and afresh and all(x.mean_snr < NOISE_SNR for x in starts)
+            model = starts[-1]
+            if not faint or holds(model):
+                model = self._improved(search, starts, num_classes)
+            generalises = holds(model)
+            if wanders and not generalises:
+                coarse = model.with_group(nulls[-1].group)
+                model, found = stochastic_em(self._search(sample, tell), coarse)
                 wanders, generalises = False, found == num_classes
                 if found in (0, num_classes):
-                    model = search.retune(
-                        minibatch_em(model, sample.split(len(pilot)), report=tell)
-                    )
+                    model = search.retune(minibatch_em(model, sample.split(size), report=tell))
                     break
-            starts = [model]
+            elif generalises or not len(others):
+                break
+            size, starts, afresh = 4 * size, [model], self.hard
         model, pilot = resized(model, self.null), self.rows.sample[:size]
         if band.d < self.null.d:
             model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
@@ -183,16 +184,9 @@ class Searches:
         report(model, None)
         return model, generalises
 
-    def _best(
-        self, search: Search, band: Model, num_classes: int, starts: list[Model], afresh: bool
-    ) -> tuple[Model, Model]:
-        """The best of ``starts`` once improved, and the null model that it should be compared with."""
-        loosened = partial(self.assumptions.loosened, pilot=search.pilot, num_classes=num_classes)
-        nulls = self._nulls(search, band, num_classes)
-        if afresh:
-            starts = [*starts, max((search.first(x, num_classes) for x in nulls), key=_value)[0]]
-        improved = (search.improve(loosened(x), num_classes) for x in starts)
-        return max(improved, key=_value)[0], nulls[-1]
+    def _improved(self, search: Search, starts: list[Model], num_classes: int) -> Model:
+        loosened = (self.assumptions.loosened(x, search.pilot, num_classes) for x in starts)
+        return max((search.improve(x, num_classes) for x in loosened), key=_value)[0]
 
     def _nulls(self, search: Search, band: Model, num_classes: int) -> list[Model]:
         """Smooth signals show best against white noise, others once colour is taken out."""
@@ -201,6 +195,14 @@ class Searches:
         spectrum = null.noise.variance[:, 1:].where(null.noise.dof[:, 1:] > 0, math.nan)
         peaked = bool((spectrum > PEAKED * spectrum.nanmedian()).any())
         return [replace(null, noise=Noise.like(null.noise))] * peaked + [null]
+
+
+def _generalises(search: Search, null: Model, others: Batch, model: Model) -> bool:
+    """Whether ``model`` beats ``null`` on ``others`` about as it does on the pilot."""
+    evidence = search.evidence(model, null, search.pilot)
+    if not len(others):  # Noise yields under three nats per parameter.
+        return evidence * len(search.pilot) > 3 * model.dimension * len(model)
+    return search.evidence(model, null, others) > min(GENERALISES * evidence, SURE_NATS) > 0
 
 
 def _added_fitted(model: Model, count: int, rows: Batch) -> Model:
