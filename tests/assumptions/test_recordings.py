@@ -51,6 +51,15 @@ def test_each_flaw_is_found_costs_little_and_is_used_by_assign(flaws, decided, f
     assert (sample.observations - fitted).abs().nanmedian() < 1.15 * sigma
 
 
+def test_heavy_tails_do_not_shrink_a_signal_whose_shifts_are_in_doubt():
+    signals = mra.make_signals("gaussian", 1, 28, seed=3)
+    rows = mra.simulate(signals, 4000, 1.7, noise_tails=3).observations
+    result = mra.recover(rows, 1)
+    assert (result.decisions["outliers"], result.verdict) == ("samples", "ok")
+    assert result.signals.norm() / signals.norm() == pytest.approx(1, abs=0.05)
+    assert 0.5 < error(result.signals, signals) / result.predicted_error < 2
+
+
 def test_a_signal_and_its_mirror_image_or_negative_stay_two_classes_if_two_are_asked_for():
     signal = torch.randn(30)
     for other in (signal.flip(0), -signal):

@@ -3,6 +3,7 @@ import torch
 from helpers import error, known_shift_average
 
 import mra_torch as mra
+from mra_torch.likelihood.e_step import Likelihood
 
 
 @pytest.mark.parametrize(("d", "sigma"), [(72, 0.4), (311, 1.0)])
@@ -37,3 +38,17 @@ def test_long_short_many_and_few(d, classes, n):
         error(result.signals, signals)
         < 2 * error(known_shift_average(sample, classes), signals) + 0.01
     )
+
+
+def test_faint_long_classes_are_found_in_a_few_dozen_passes(monkeypatch):
+    signals = mra.make_signals("gaussian", 2, 320)
+    sample, scored, terms = mra.simulate(signals, 5000, 4.6), [], Likelihood.terms
+
+    def counted(self, chunk):
+        scored.append(len(chunk.rows) * len(self.signals))
+        return terms(self, chunk)
+
+    monkeypatch.setattr(Likelihood, "terms", counted)
+    result = mra.recover(sample.observations, 2)
+    assert error(result.signals, signals) < 1.8 * error(known_shift_average(sample, 2), signals)
+    assert sum(scored) < 70 * 2 * 5000
