@@ -98,25 +98,23 @@ class Likelihood:
     def _whole(self) -> Likelihood:
         return Likelihood(self.model, self.dtype, whole=True)
 
-    def _unsure(self, batch: Batch) -> Tensor | None:
-        """Which rows, if any, lack so many samples that a window might miss their posterior."""
+    def _scorers(self, batch: Batch, in_order: bool) -> list[tuple[Likelihood, Batch]]:
+        """A window might miss the posterior of a row that lacks many samples."""
         if self._zoom is None or not isinstance(batch.operator, Mask):
-            return None
+            return [(self, batch)]
         unsure = batch.operator.present.flatten(1).float().mean(1) < LEAST_SHOWN
-        return unsure if unsure.any() else None
+        if not unsure.any():
+            return [(self, batch)]
+        if in_order:
+            return [(self._whole, batch)]
+        return [(self, batch[~unsure]), (self._whole, batch[unsure])]
 
-    def sorted(self, batch: Batch) -> list[Batch]:
-        """The same rows, in the batches that are quickest to score."""
-        return (
-            [batch] if (unsure := self._unsure(batch)) is None else [batch[~unsure], batch[unsure]]
-        )
-
-    def chunks(self, batches: Iterable[Batch]) -> Iterator[Projection]:
+    def chunks(self, batches: Iterable[Batch], in_order: bool = True) -> Iterator[Projection]:
         for batch in batches:
-            own = self if self._unsure(batch) is None else self._whole
-            for part in batch.split(own.chunk_size):
-                PULSE.beat()
-                yield own.project(part)
+            for own, rows in self._scorers(batch, in_order):
+                for part in rows.split(own.chunk_size):
+                    PULSE.beat()
+                    yield own.project(part)
 
     def project(self, batch: Batch) -> Projection:
         model = self.model
@@ -287,7 +285,7 @@ class Likelihood:
 def statistics(batches: Iterable[Batch], model: Model, hard: bool = False) -> Statistics:
     """One pass over ``batches``."""
     likelihood = Likelihood(model)
-    chunks = likelihood.chunks(part for batch in batches for part in likelihood.sorted(batch))
+    chunks = likelihood.chunks(batches, in_order=False)
     return likelihood.summed((x, likelihood.e_step(likelihood.terms(x), hard)) for x in chunks)
 
 
