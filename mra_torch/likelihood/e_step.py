@@ -158,9 +158,8 @@ class Likelihood:
             doubt = (posterior.second * terms.energy).sum((1, 2), True)
             doubt = doubt - precision * (operator.weights * fitted.square()).sum((1, 2), True)
             spread = 1 + doubt.clamp_min(0) / terms.dimension[:, None, None].to(doubt)
-            operator = operator.reweighted(
-                *weighted(squares := values.square() * (precision / spread))
-            )
+            squares = values.square() * (precision / spread)
+            operator = operator.reweighted(*weighted(squares))
         return operator.expanded(centre, squares)
 
     def terms(self, chunk: Projection) -> Terms:

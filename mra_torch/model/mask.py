@@ -20,6 +20,10 @@ from mra_torch.model.group import Shifts
 from mra_torch.model.noise import Noise
 from mra_torch.model.operator import Batch, Operator
 
+# Cauchy noise has this share of the curvature that its weights imply. A row with less is far from the
+# centre of its `Expansion`, where that does not hold.
+LEAST_CURVATURE = 0.5
+
 
 def innovation_filters(noise: Noise, d: int) -> tuple[Tensor, Tensor]:
     """For runs of 0 to J − 1 samples: the filters ``(J, C, F)``, and the logs of their first taps."""
@@ -94,7 +98,7 @@ class Innovations(Operator):
             return (self.weights * by).sum((1, 2), True) / by.sum((1, 2), True)
 
         share = mean_weight(self.weights * squares) / mean_weight(self.orders.sum(1))
-        share = share.nan_to_num(1).clamp_max(1)
+        share = share.where(share > LEAST_CURVATURE, 1).clamp_max(1)
         return Expansion(*(getattr(self, x.name) for x in fields(self)), centre=centre, share=share)
 
     @cached_property

@@ -95,7 +95,8 @@ def best_count(solver: Solver) -> tuple[Fit, dict[int, float]]:
         # Halfway to the log likelihood at which the BIC would prefer it, if rows align.
         hurdle = solver.log_likelihood(previous) + class_price(previous) * (count - before - 0.5)
         brief = previous.model.mean_snr > ALIGNABLE_SNR and hint.start is None
-        fit = solver.fit(count, hint.start or previous.estimate, hurdle if brief else -math.inf)
+        start = previous.estimate if hint.start is None else hint.start
+        fit = solver.fit(count, start, hurdle if brief else -math.inf)
         if count > before and previous.model.scales_rows and _has_louder_copy(fit):
             return None
         return Trial(fit, criterion(fit))

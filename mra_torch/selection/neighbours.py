@@ -25,9 +25,9 @@ from mra_torch.starts.band import resized
 
 # A class that holds two signals shows a pattern in this share of the rows that the BIC would need.
 PATTERN_SHARE = 1 / 5
-# Each quick test shows more than this of a class's evidence. Above that SNR the invariants do not, if
-# the class is rare, and a trial of so many passes is made. All tuned.
-SEEN_SHARE, TRIAL_PASSES, HIDING_SNR = 1 / 3, 10, ALIGNABLE_SNR / 2
+SEEN_SHARE = 1 / 3  # Each quick test shows more than this of a class's evidence. Tuned.
+# Above this SNR a rare class can hide from the invariants, so a trial of so many passes is made. Tuned.
+HIDING_SNR, TRIAL_PASSES = ALIGNABLE_SNR / 2, 10
 IN_THE_MOMENT_FIT = {"shifts", "noise", "baseline", "prior"}
 
 

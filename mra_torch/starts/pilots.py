@@ -142,6 +142,7 @@ class Searches:
     ) -> tuple[Model, bool]:
         """The best model on a pilot, which grows until that model generalises, and whether it did.
 
+        The first model that does not goes to stochastic EM on the whole sample, which may end the search.
         ``effort`` multiplies the first pilot and the patience. With ``white``, it begins in white noise.
         """
         band, sample, report = self.band, self._sample, self.settings.stage("search")
@@ -164,16 +165,18 @@ class Searches:
             if not faint or holds(model):
                 model = self._improved(search, starts, num_classes)
             generalises = holds(model)
+            starts = [model]
             if wanders and not generalises:
                 coarse = model.with_group(nulls[-1].group)
                 model, found = stochastic_em(self._search(sample, tell), coarse)
                 wanders, generalises = False, found == num_classes
-                if found in (0, num_classes):
+                if generalises or (afresh and not found):
                     model = search.retune(minibatch_em(model, sample.split(size), report=tell))
                     break
+                starts = [model] * (found > 0) + starts * (not afresh)  # A given start stays in.
             elif generalises or not len(others):
                 break
-            size, starts, afresh = 4 * size, [model], self.hard
+            size, afresh = 4 * size, self.hard  # which has had no stochastic EM to start it afresh
         model, pilot = resized(model, self.null), self.rows.sample[:size]
         if band.d < self.null.d:
             model = pilot_em(model, pilot, range(1, 2), self.hard)[0]

@@ -113,7 +113,9 @@ class Search:
     ) -> Model:
         """Drop the classes whose rows the others explain best.
 
-        Below ``most``, and down to the ``fewest``, only those go that are not plainly distinct.
+        Below ``most``, and down to the ``fewest``, only those go that are not plainly distinct: they earn
+        less than their price in the BIC, and a ``margin`` for each of their rows. If all may go, there
+        must be an empty class to take those rows.
         """
         density = Likelihood(model).by_class(self.pilot) / model.weights
         while model.num_classes > (most if fewest is None else fewest):
@@ -138,7 +140,7 @@ class Search:
         return model
 
     def first(self, null: Model, num_classes: int) -> tuple[Model, float]:
-        """A model from nothing but ``null``, whose one class stays only if it is an empty one."""
+        """A model from nothing but ``null``."""
         grown = self.grow(null, num_classes + _extra_classes(num_classes))
         grown = self.polish(grown.select(slice(null.num_classes, None)), least=6)[0]
         return self.polish(self.prune(grown, num_classes))

@@ -30,10 +30,8 @@ PATIENCE = 4  # rounds without one more class
 
 def of_noise(like: Model, num_classes: int, snr: float, random: torch.Generator) -> Model:
     """Classes of random noise, of about this ``snr``, with the mean of ``like``."""
-    noise, draws = (
-        like.noise,
-        normal((num_classes, *like.signals.shape[1:], 2), random, like.device),
-    )
+    noise = like.noise
+    draws = normal((num_classes, *like.signals.shape[1:], 2), random, like.device)
     deviation = (snr / 2 * noise.variance / like.dimension).sqrt() * noise.dof.sign()
     signals = torch.view_as_complex(draws.double()) * deviation
     signals[:, :, 0] = like.weights @ like.signals[:, :, 0].real
@@ -48,8 +46,9 @@ def _with_signals(like: Model, *signals: Tensor, empty: int = 0) -> Model:
 
 def _batches(rows: Batch, size: int, random: torch.Generator) -> Iterator[Batch]:
     while True:
-        order = torch.randperm(len(rows), generator=random).to(rows.coefficients.device)
-        yield from (rows[some] for some in order.tensor_split(max(len(rows) // size, 1)))
+        order = torch.randperm(len(rows), generator=random, device=random.device)
+        parts = order.to(rows.coefficients.device).tensor_split(max(len(rows) // size, 1))
+        yield from (rows[part] for part in parts)
 
 
 def _path(model: Model, settled: int, batches: Iterable[Batch], report: Report) -> Iterator[Tensor]:
@@ -61,35 +60,44 @@ def _path(model: Model, settled: int, batches: Iterable[Batch], report: Report) 
         yield model.signals
         stats = statistics([batch], model)
         least = torch.where(wanders, 1, CALM) * (len(batch) / len(model))
-        model = replace(
-            model, signals=model.signals + stats.residual / stats.curvature.maximum(least)
-        )
+        step = stats.residual / stats.curvature.maximum(least)
+        model = replace(model, signals=model.signals + step)
         if number % 8 == 0:
             report(model, float(stats.log_likelihood / stats.count))
 
 
+def _settled(search: Search, model: Model, most: int, random: torch.Generator) -> Model:
+    """Its classes that are worth their price in the BIC, and an empty one for all other rows."""
+    empty = of_noise(model, 1, 0, random).signals
+    return search.prune(_with_signals(model, model.signals, empty, empty=1), most, 0, margin=0)
+
+
+def _filled(found: Model, wandering: Tensor, total: int, random: torch.Generator) -> Model:
+    """The classes of ``found``, then the ``wandering`` signals that copy none, then fresh noise."""
+    settled, seeds = found.num_classes, of_noise(found, total, WANDERING_SNR, random).signals
+    known = _with_signals(found, found.signals[:settled], wandering, seeds)
+    others = [k for k in unlike(known, range(len(known)), SAME) if k >= settled]
+    signals = found.signals[:settled], known.signals[others], seeds
+    return _with_signals(found, *signals).select(slice(total))
+
+
 def stochastic_em(search: Search, start: Model) -> tuple[Model, int]:
-    """As many classes as ``start`` has, and how many of them fit more than the noise of the pilot."""
+    """As many classes as ``start`` has, and how many of them have settled. Those come first."""
     rows, wanted = search.pilot, len(start)
     total, random = wanted + max(1, wanted // 4), generator(int(search.random.integers(2**62)))
     per_class = STEP_SHARE * math.sqrt(len(rows) / wanted * start.dimension)
     size = math.ceil(total * min(per_class, MOST_STEP_ROWS * start.dimension))
     batches, steps = _batches(rows, size, random), max(STEPS, len(rows) // size // 2)
-    model, mean, last, most, idle = start, start.signals, start.signals[:0], -1, 0
-    while True:
-        empty = of_noise(model, 1, 0, random).signals
-        found = search.prune(_with_signals(model, mean, empty, empty=1), wanted, 0, margin=0)
-        settled = found.num_classes
-        if settled == wanted:
-            return replace(found, empty_classes=0).select(slice(wanted)), settled
-        if settled > most:
-            noise, most, idle = found.noise.updated(statistics([rows], found)), settled, 0
-        seeds = of_noise(model, total, WANDERING_SNR, random).signals
-        every = _with_signals(replace(model, noise=noise), found.signals[:settled], last, seeds)
-        others = [k for k in unlike(every, range(len(every)), SAME) if k >= settled]
-        spare = range(len(every) - total, len(every))  # Short rows have few shapes that are unlike.
-        model = every.select([*dict.fromkeys([*range(settled), *others, *spare])][:total])
-        if (idle := idle + 1) > PATIENCE:
-            return model.select(slice(wanted)), settled
-        path = list(_path(model, settled, islice(batches, steps), search.report))
-        mean, last = torch.stack(path[steps // 2 :]).mean(0), path[-1]
+    found, wandering, counts = _settled(search, start, wanted, random), start.signals[:0], []
+    while found.num_classes < wanted:
+        counts.append(found.num_classes)
+        idle = len(counts) - 1 - counts.index(max(counts))
+        if not idle:  # The noise is what the settled classes leave.
+            found = replace(found, noise=found.noise.updated(statistics([rows], found)))
+        model = _filled(found, wandering, total, random)
+        if idle == PATIENCE:
+            return model.select(slice(wanted)), found.num_classes
+        path = torch.stack([*_path(model, counts[-1], islice(batches, steps), search.report)])
+        mean = replace(model, signals=path[steps // 2 :].mean(0))
+        found, wandering = _settled(search, mean, wanted, random), path[-1]
+    return replace(found, empty_classes=0).select(slice(wanted)), wanted

@@ -60,6 +60,12 @@ def test_heavy_tails_do_not_shrink_a_signal_whose_shifts_are_in_doubt():
     assert 0.5 < error(result.signals, signals) / result.predicted_error < 2
 
 
+def test_spikes_in_nearly_noiseless_rows():
+    signals = mra.make_signals("gaussian", 2, 32)
+    rows = mra.simulate(signals, 300, 0.01, spikes=0.05).observations
+    assert error(mra.recover(rows, 2, outliers="samples").signals, signals) < 0.002
+
+
 def test_a_signal_and_its_mirror_image_or_negative_stay_two_classes_if_two_are_asked_for():
     signal = torch.randn(30)
     for other in (signal.flip(0), -signal):

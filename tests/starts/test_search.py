@@ -49,6 +49,7 @@ def test_faint_long_classes_are_found_in_a_few_dozen_passes(monkeypatch):
         return terms(self, chunk)
 
     monkeypatch.setattr(Likelihood, "terms", counted)
-    result = mra.recover(sample.observations, 2)
+    with torch.device("meta"):  # where any tensor would land that does not name its device
+        result = mra.recover(sample.observations, 2)
     assert error(result.signals, signals) < 1.8 * error(known_shift_average(sample, 2), signals)
     assert sum(scored) < 70 * 2 * 5000
