@@ -1,5 +1,7 @@
 """The ways in which aligned rows vary about their class, beyond the noise."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -55,3 +57,16 @@ def patterns(residuals: Residuals) -> Tensor:
 def explains(model: Model, rows: Batch) -> bool:
     """Whether the classes leave no pattern in ``rows``, as a class that holds two signals would."""
     return not patterns(Residuals.of(model, rows, seed=0)).numel()
+
+
+def split(model: Model, rows: Batch) -> Model | None:
+    """With a class cut in two along the strongest pattern in ``rows``, if there is one."""
+    if not (modes := patterns(Residuals.of(model, rows, seed=0))).numel():
+        return None
+    sizes = (power(modes[:, -1]) * model.noise.precision).sum((1, 2))
+    parent = int((model.weights * sizes.square())[: model.num_classes].argmax())
+    grown, halves = model.select([parent, *range(len(model))]), [0, parent + 1]
+    signals, weights = grown.signals.clone(), grown.weights.clone()
+    signals[halves] += torch.stack([modes[parent, -1], -modes[parent, -1]])
+    weights[halves] /= 2
+    return replace(grown, signals=signals, weights=weights / weights.sum()).with_group(model.group)

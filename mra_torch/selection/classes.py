@@ -1,4 +1,4 @@
-"""The classes that were asked for: finding a rare one, and dropping those that are spare."""
+"""The classes that were asked for: finding close or rare ones, and dropping those that are spare."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ from mra_torch.assumptions.base import TEST_ROWS
 from mra_torch.assumptions.together import relaxed
 from mra_torch.likelihood.fit import Fit
 from mra_torch.likelihood.information import ALIGNABLE_SNR
-from mra_torch.likelihood.patterns import explains
+from mra_torch.likelihood.patterns import explains, split
+from mra_torch.model import Model
 from mra_torch.selection.count import best_count
 from mra_torch.selection.neighbours import separations
 from mra_torch.selection.solver import Solver
@@ -34,6 +35,20 @@ def _suspect(fit: Fit) -> tuple[int, int] | None:
     return (second, first) if lighter else (first, second)
 
 
+def _without(model: Model, spare: int, heir: int) -> Model:
+    weights = model.weights.clone()
+    weights[heir] += weights[spare]
+    return replace(model, weights=weights).select([k for k in range(len(model)) if k != spare])
+
+
+def with_close_classes(solver: Solver, fit: Fit) -> Fit:
+    """Use an idle class to split another, whose two signals a pilot had too few rows to tell apart."""
+    if (pair := _suspect(fit)) is None:
+        return fit
+    start = split(_without(fit.estimate, *pair), solver.rows.sample)
+    return fit if start is None else max(fit, solver.refine(start), key=solver.log_likelihood)
+
+
 def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
     """Search again if a class seems idle, since it may be so only because a rare one was missed."""
     if _suspect(fit) is None or float(fit.model.row_snr.median()) < ALIGNABLE_SNR:
@@ -51,11 +66,8 @@ def without_spares(solver: Solver, fit: Fit) -> Fit:
         return fit  # Where classes leave a pattern, more of them would do better, not fewer.
     best = fit
     while fit.model.num_classes > 1 and (pair := _suspect(fit)) is not None:
-        model, (spare, heir) = fit.estimate, pair
-        weights = model.weights.clone()
-        weights[heir] += weights[spare]
-        kept = [k for k in range(len(model)) if k != spare]
-        smaller = solver.refine(replace(model, weights=weights).select(kept))
+        model = fit.estimate
+        smaller = solver.refine(_without(model, *pair))
         loss = solver.log_likelihood(fit) - solver.log_likelihood(smaller)
         # A spare class gains about a nat for each of its parameters, and hides no other flaw.
         chance = 1.3 * fit.effective_parameters / fit.model.num_classes + 7
@@ -88,7 +100,7 @@ def _given(solver: Solver, num_classes: int) -> Outcome:
     """The fit of ``num_classes``, of which any that only fit the noise are dropped."""
     fit = solver.fit(num_classes)
     if solver.method == "likelihood":
-        fit = with_rare_classes(solver, fit)
+        fit = with_rare_classes(solver, with_close_classes(solver, fit))
         fit = (
             without_spares(solver, fit) if solver.settings.options.spare_classes == "auto" else fit
         )

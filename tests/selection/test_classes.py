@@ -40,6 +40,13 @@ def test_a_class_that_has_lost_its_rows_is_spare():
     assert (start.spare, mra.recover(rows, 2, start=start).spare) == ((), (1,))
 
 
+def test_two_close_classes_that_a_pilot_takes_for_one():
+    signals = 0.9**0.5 * torch.randn(128) + 0.1**0.5 * torch.randn(2, 128)
+    result = mra.recover(mra.simulate(signals, 4000, 2.9).observations, 2)
+    assert error(result.signals, signals) < 0.13
+    assert result.verdict == "ok"
+
+
 def test_repeated_rows_are_no_further_evidence():
     rows = mra.simulate(torch.randn(2, 24), 600, 0.7).observations
     once, repeated = mra.recover(rows, 2), mra.recover(rows.repeat(8, 1), "auto")
