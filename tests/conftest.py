@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import subprocess
 import sys
@@ -14,6 +16,13 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each spin on every core are far slower.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+atexit.register(gc.freeze)  # for the processes that tests spawn
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks through all that was imported.
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,8 @@
 """The command line: Hydra, with one plain message for anything that goes wrong."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import shlex
@@ -93,6 +95,7 @@ def main() -> None:
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
     _allow_lazy_help()
+    atexit.register(gc.freeze)  # Collecting all of torch at exit would take most of a second.
     # It would report on building its cache of fonts.
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):

@@ -42,7 +42,7 @@ def test_a_class_that_has_lost_its_rows_is_spare():
 
 def test_two_close_classes_that_a_pilot_takes_for_one():
     signals = 0.9**0.5 * torch.randn(128) + 0.1**0.5 * torch.randn(2, 128)
-    result = mra.recover(mra.simulate(signals, 4000, 2.9).observations, 2)
+    result = mra.recover(mra.simulate(signals, 4000, 3.0).observations, 2)
     assert error(result.signals, signals) < 0.13
     assert result.verdict == "ok"
 
