@@ -50,6 +50,11 @@ def pilot_size(null: Model, num_classes: int) -> int:
     return min(per_class, MOST_PILOT_ROWS, crowded) * max(num_classes, 2)
 
 
+def _pilot_sizes(size: int, most: int) -> list[int]:
+    """From about ``size``, fourfold each time, up to the ``most``."""
+    return [most] if most < size + size // 2 else [size, *_pilot_sizes(4 * size, most)]
+
+
 class Searches:
     """For ``rows`` with the power spectrum of ``null``, in the frequencies of ``band``."""
 
@@ -149,34 +154,27 @@ class Searches:
         tell = in_band(report, self.null)
         band = replace(band, noise=Noise.like(band.noise.with_means(False))) if white else band
         starts = [resized(self.assumptions.unrivalled(x), band) for x in starts]
-        size = pilot_size(band, num_classes) * effort
-        afresh, wanders = all(start.scales_rows for start in starts), not self.hard
-        while True:
-            size = size if len(sample) >= size + size // 2 else len(sample)
-            pilot, others = sample[:size], sample[size : 2 * size]
-            search = self._search(pilot, tell, effort, white * shapes.doubt(band, self.null, size))
-            nulls = self._nulls(search, band, num_classes)
-            holds = cache(partial(_generalises, search, nulls[-1], others))
-            if afresh:
-                starts.append(max((search.first(x, num_classes) for x in nulls), key=_value)[0])
-            # Growing and pruning is lost on classes that may be no more than the pilot's noise.
-            faint = wanders and afresh and all(x.mean_snr < NOISE_SNR for x in starts)
-            model = starts[-1]
-            if not faint or holds(model):
-                model = self._improved(search, starts, num_classes)
-            generalises = holds(model)
+        afresh = all(start.scales_rows for start in starts)
+
+        def attempt(size: int, starts: list[Model], afresh: bool) -> tuple[Model, bool]:
+            doubt = white * shapes.doubt(band, self.null, size)
+            search = self._search(sample[:size], tell, effort, doubt)
+            return self._best(search, band, num_classes, starts, afresh)
+
+        size, *larger = _pilot_sizes(pilot_size(band, num_classes) * effort, len(sample))
+        model, generalises = attempt(size, starts, afresh)
+        starts = [model]
+        if not (generalises or self.hard):
+            grid = self.assumptions.loosened(band, sample[:size], num_classes).group
+            model, found = stochastic_em(self._search(sample, tell), model.with_group(grid))
+            if (generalises := found == num_classes) or (afresh and not found):
+                model = minibatch_em(model, sample.split(size), report=tell)
+                model, larger = self.assumptions.retuned(model, sample[:size]), []
+            else:  # What came from a given start stays in the running.
+                starts, larger = [model] * (found > 0) + starts * (not afresh), larger or [size]
+        while larger and not generalises:  # Stochastic EM has done all that a fresh start could.
+            model, generalises = attempt(size := larger.pop(0), starts, afresh=self.hard)
             starts = [model]
-            if wanders and not generalises:
-                coarse = model.with_group(nulls[-1].group)
-                model, found = stochastic_em(self._search(sample, tell), coarse)
-                wanders, generalises = False, found == num_classes
-                if generalises or (afresh and not found):
-                    model = search.retune(minibatch_em(model, sample.split(size), report=tell))
-                    break
-                starts = [model] * (found > 0) + starts * (not afresh)  # A given start stays in.
-            elif generalises or not len(others):
-                break
-            size, afresh = 4 * size, self.hard  # which has had no stochastic EM to start it afresh
         model, pilot = resized(model, self.null), self.rows.sample[:size]
         if band.d < self.null.d:
             model = pilot_em(model, pilot, range(1, 2), self.hard)[0]
@@ -187,9 +185,21 @@ class Searches:
         report(model, None)
         return model, generalises
 
-    def _improved(self, search: Search, starts: list[Model], num_classes: int) -> Model:
+    def _best(
+        self, search: Search, band: Model, num_classes: int, starts: list[Model], afresh: bool
+    ) -> tuple[Model, bool]:
+        """The best of ``starts`` once improved, and whether it generalises."""
+        nulls, size = self._nulls(search, band, num_classes), len(search.pilot)
+        holds = cache(partial(_generalises, search, nulls[-1], self._sample[size : 2 * size]))
+        if afresh:
+            first = max((search.first(x, num_classes) for x in nulls), key=_value)[0]
+            starts = [*starts, first]
+            # Growing and pruning is lost on classes that are no more than the pilot's noise.
+            if not self.hard and all(x.mean_snr < NOISE_SNR for x in starts) and not holds(first):
+                return first, False
         loosened = (self.assumptions.loosened(x, search.pilot, num_classes) for x in starts)
-        return max((search.improve(x, num_classes) for x in loosened), key=_value)[0]
+        best = max((search.improve(x, num_classes) for x in loosened), key=_value)[0]
+        return best, holds(best)
 
     def _nulls(self, search: Search, band: Model, num_classes: int) -> list[Model]:
         """Smooth signals show best against white noise, others once colour is taken out."""
