@@ -1,7 +1,5 @@
 """Whole fits, counted in bare passes over their rows."""
 
-import signal
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -9,7 +7,7 @@ import torch
 
 import mra_torch as mra
 from benchmarks import baselines
-from benchmarks.tools import timed
+from benchmarks.tools import time_limit, timed
 from benchmarks.verdicts import MODELLED
 from tests.device_work import DeviceWork
 from tests.helpers import true_error
@@ -106,19 +104,6 @@ def random_job(seed):
     sigma = (d / np.exp(random.uniform(*np.log((6, 3000))))) ** 0.5
     names = random.choice(list(MODELLED)[:-1], random.integers(2))
     return classes, d, n, sigma, {str(name): MODELLED[name](random, d) for name in names}
-
-
-@contextmanager
-def time_limit(seconds):
-    def stop(*_):
-        raise TimeoutError
-
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
 
 
 def limited(seed, device):

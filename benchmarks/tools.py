@@ -1,6 +1,8 @@
 """Timing and printing."""
 
+import signal
 import time
+from contextlib import contextmanager
 
 import torch
 
@@ -20,6 +22,19 @@ def timed(work, repeats=1):
 def wait():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+@contextmanager
+def time_limit(seconds):
+    def stop(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def markdown(rows):

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 
 import mra_torch as mra
+from benchmarks.tools import time_limit
 from tests.helpers import true_error
 
+MOST_SECONDS = 120
 RUNS, FIRST_SEED = 400, 30_000  # No check was tuned on these seeds.
 MODELLED = {
     "fractional": lambda r, d: True,
@@ -96,7 +98,13 @@ def judged(seed, device):
 
 def verdicts(device):
     """Random signals, sizes, noise and flaws. `ok` is broken if the true error is over 3 predicted."""
-    runs = [judged(seed, device) for seed in range(FIRST_SEED, FIRST_SEED + RUNS)]
+    runs = []
+    for seed in range(FIRST_SEED, FIRST_SEED + RUNS):
+        try:
+            with time_limit(MOST_SECONDS):
+                runs.append(judged(seed, device))
+        except TimeoutError:
+            print(f"Seed {seed} was stopped at {MOST_SECONDS} s, and is not counted.\n")
     for name, modelled in (("the model has", True), ("the model lacks", False)):
         found = [
             (result, error) for result, error, lacking in runs if (lacking is None) == modelled

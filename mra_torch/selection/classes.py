@@ -45,8 +45,10 @@ def with_close_classes(solver: Solver, fit: Fit) -> Fit:
     """Use an idle class to split another, whose two signals a pilot had too few rows to tell apart."""
     if (pair := _suspect(fit)) is None:
         return fit
-    start = split(_without(fit.estimate, *pair), solver.rows.sample)
-    return fit if start is None else max(fit, solver.refine(start), key=solver.log_likelihood)
+    if (start := split(_without(fit.estimate, *pair), solver.rows.sample)) is None:
+        return fit
+    rival = solver.fit(start.num_classes, start, hurdle=solver.log_likelihood(fit))
+    return max(fit, rival, key=solver.log_likelihood)
 
 
 def with_rare_classes(solver: Solver, fit: Fit) -> Fit:
