@@ -20,7 +20,7 @@ from mra_torch.moments.mean_invariants import MeanInvariants
 from mra_torch.moments.search import identifiable_classes, loosest_fit, shows_phases
 from mra_torch.starts.band import band_of, in_band, resized
 from mra_torch.starts.moments import by_moment_fit, order_for_starts
-from mra_torch.starts.pilots import Searches
+from mra_torch.starts.pilots import NOISE_NATS, Searches
 from mra_torch.starts.stochastic import of_noise
 from mra_torch.starts.uneven import by_two_moments
 
@@ -100,7 +100,10 @@ class Starts:
             fitted = self._by_moments(num_classes, lambda model: False, self.rows)[0]
         if fitted is None or generalises:
             return searched
-        return max(fitted, searched, key=self._on_all_rows)  # The search has overfitted its own.
+        # The search has overfitted its own rows. A first, faint fit was among its starts.
+        unearned = 0 if faint else NOISE_NATS * unknowns
+        gain = self._on_all_rows(searched) - self._on_all_rows(fitted)
+        return searched if gain > unearned else fitted
 
     def _on_all_rows(self, model: Model) -> float:
         model = self.assumptions.screened(model).with_means(False)

@@ -31,6 +31,7 @@ CROWDED_PILOT, CROWDED_ROWS = 5000, 32
 # A model has found signal, not its pilot's noise, if it does this well on other rows. Tuned.
 GENERALISES = 0.7
 SURE_NATS = 100  # or gains this on each: long rows then align, however noisy the classes still are
+NOISE_NATS = 3  # A fit to noise gains less than this for each parameter.
 NOISE_SNR = 50  # Classes that are fitted to the noise of a pilot stay below this. Tuned.
 # A rare class is sought in the worst row of so many, from so many seeds, for so long. Tuned.
 STRAYS, STRAY_SEEDS, STRAY_ITERATIONS = 100, 10, 5
@@ -213,8 +214,8 @@ class Searches:
 def _generalises(search: Search, null: Model, others: Batch, model: Model) -> bool:
     """Whether ``model`` beats ``null`` on ``others`` about as it does on the pilot."""
     evidence = search.evidence(model, null, search.pilot)
-    if not len(others):  # Noise yields under three nats per parameter.
-        return evidence * len(search.pilot) > 3 * model.dimension * len(model)
+    if not len(others):
+        return evidence * len(search.pilot) > NOISE_NATS * model.dimension * len(model)
     return search.evidence(model, null, others) > min(GENERALISES * evidence, SURE_NATS) > 0
 
 
