@@ -101,7 +101,7 @@ def _with_unseen_split(outcome: Outcome, fit: Fit) -> Outcome:
 def _given(solver: Solver, num_classes: int) -> Outcome:
     """The fit of ``num_classes``, of which any that only fit the noise are dropped."""
     fit = solver.fit(num_classes)
-    if solver.method == "likelihood":
+    if solver.method == "likelihood" and _suspect(fit) is not None:
         fit = with_rare_classes(solver, with_close_classes(solver, fit))
         fit = (
             without_spares(solver, fit) if solver.settings.options.spare_classes == "auto" else fit
