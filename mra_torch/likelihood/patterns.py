@@ -59,14 +59,24 @@ def explains(model: Model, rows: Batch) -> bool:
     return not patterns(Residuals.of(model, rows, seed=0)).numel()
 
 
+def halved(model: Model, source: Tensor, children: Tensor, steps: Tensor) -> tuple[Model, Tensor]:
+    """The classes ``source``, in which the ``children`` are copies, and each one's share of its weight.
+
+    A child and its parent part by ``steps`` to either side.
+    """
+    split, shares = model.select(source), source.bincount()[source].to(model.weights).reciprocal()
+    split.signals.index_add_(0, children, steps).index_add_(0, source[children], -steps)
+    weights = split.weights * shares
+    return replace(split, weights=weights / weights.sum()), shares
+
+
 def split(model: Model, rows: Batch) -> Model | None:
     """With a class cut in two along the strongest pattern in ``rows``, if there is one."""
     if not (modes := patterns(Residuals.of(model, rows, seed=0))).numel():
         return None
     sizes = (power(modes[:, -1]) * model.noise.precision).sum((1, 2))
-    parent = int((model.weights * sizes.square())[: model.num_classes].argmax())
-    grown, halves = model.select([parent, *range(len(model))]), [0, parent + 1]
-    signals, weights = grown.signals.clone(), grown.weights.clone()
-    signals[halves] += torch.stack([modes[parent, -1], -modes[parent, -1]])
-    weights[halves] /= 2
-    return replace(grown, signals=signals, weights=weights / weights.sum()).with_group(model.group)
+    count, everyone = model.num_classes, torch.arange(len(model), device=model.device)
+    parent = (model.weights * sizes.square())[:count].argmax(0, keepdim=True)
+    source = torch.cat([everyone[:count], parent, everyone[count:]])
+    grown = halved(model, source, source.new_tensor([count]), modes[parent, -1])[0]
+    return grown.with_group(model.group)

@@ -16,6 +16,7 @@ from mra_torch.data.shard import Shard
 from mra_torch.images.disc import Disc
 from mra_torch.likelihood.e_step import statistics
 from mra_torch.likelihood.em import online_step
+from mra_torch.likelihood.patterns import halved
 from mra_torch.model import Batch, Model, Statistics
 from mra_torch.particles.sample import chunk_size
 from mra_torch.particles.wiener import signal_power
@@ -150,14 +151,3 @@ class Learner:
 def nudged(signals: Tensor, share: float, random: np.random.Generator) -> Tensor:
     """Random steps of about this ``share`` of each coefficient."""
     return signals * torch.as_tensor(random.normal(0, share, signals.shape), device=signals.device)
-
-
-def halved(model: Model, source: Tensor, children: Tensor, steps: Tensor) -> tuple[Model, Tensor]:
-    """The classes ``source``, in which the ``children`` are copies, and each one's share of its weight.
-
-    A child and its parent part by ``steps`` to either side.
-    """
-    split, shares = model.select(source), source.bincount()[source].to(model.weights).reciprocal()
-    split.signals.index_add_(0, children, steps).index_add_(0, source[children], -steps)
-    weights = split.weights * shares
-    return replace(split, weights=weights / weights.sum()), shares

@@ -14,10 +14,10 @@ from mra_torch.core.tensors import power
 from mra_torch.images.disc import Spectra
 from mra_torch.likelihood.e_step import Likelihood, statistics
 from mra_torch.likelihood.em import m_step
-from mra_torch.likelihood.patterns import patterns
+from mra_torch.likelihood.patterns import halved, patterns
 from mra_torch.likelihood.residuals import Residuals
 from mra_torch.model import Batch, Model, silent
-from mra_torch.particles.learning import halved, nudged
+from mra_torch.particles.learning import nudged
 from mra_torch.selection.count import Trial, bic, count_classes
 from mra_torch.starts.search import Search
 
